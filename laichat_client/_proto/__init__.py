@@ -1,0 +1,1 @@
+# Generated from protos/chat.proto by `make protos`. Do not edit.

@@ -1,0 +1,83 @@
+"""A message as one subscription handed it out."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NoReturn
+
+from .checks import ParticipantLike
+from .errors import OUTAGE_ERRORS
+from .models import Message, PostResult
+
+
+class Origin:
+    """What the deliveries of one generation of one subscription have in common."""
+
+    __slots__ = ("generation", "reply", "subscription")
+
+    def __init__(self, subscription: object, generation: int, reply: Callable[..., PostResult]) -> None:
+        self.subscription = subscription
+        self.generation = generation
+        self.reply = reply
+
+
+class Delivery:
+    """One delivery of a message. Pass it to ``mark_processed`` when the work on it is done."""
+
+    __slots__ = ("_message", "_origin", "_replay", "_replies", "_sequence", "_size")
+    _DEFAULT_STEP = "reply"
+
+    def __init__(self, message: Message, replay: bool, origin: Origin, sequence: int, size: int) -> None:
+        self._message = message
+        self._replay = replay
+        self._origin = origin
+        self._sequence = sequence
+        self._size = size
+        self._replies: dict[str, object] = {}
+
+    @property
+    def message(self) -> Message:
+        """The message. The consumer's own posts are delivered too."""
+        return self._message
+
+    @property
+    def replay(self) -> bool:
+        """Whether the message was stored before this stream began: backlog or redelivery, and no error."""
+        return self._replay
+
+    def reply(
+        self,
+        content: str,
+        *,
+        step: str | None = None,
+        delegate_to: ParticipantLike | None = None,
+        timeout: float | None = None,
+    ) -> PostResult:
+        """Answer the message as ``Client.reply`` does: once, however often it is delivered.
+
+        ``step`` defaults to ``"reply"``, and to ``"error"`` in an agent's ``on_error``. A second,
+        different reply with the same step raises ``ValueError``, since the server would drop it.
+        Blocks for up to the timeout; any thread may call it.
+        """
+        step = self._DEFAULT_STEP if step is None else step
+        reply = content, delegate_to
+        first = self._replies.setdefault(step, reply)
+        if first != reply:
+            raise ValueError(
+                f"this delivery already has a different reply with step={step!r}; "
+                "name each further reply, as in d.reply(text, step='result')"
+            )
+        try:
+            return self._origin.reply(self._message, content, step=step, delegate_to=delegate_to, timeout=timeout)
+        except OUTAGE_ERRORS:
+            raise  # The reply may have been stored, so its step stays taken.
+        except Exception:
+            if first is reply:
+                del self._replies[step]
+            raise
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a Delivery belongs to its subscription; send d.message or d.message.to_dict() instead")
+
+    def __repr__(self) -> str:
+        return f"<Delivery of message {self._message.id!r}, sequence {self._sequence}, replay={self._replay}>"

@@ -1,0 +1,110 @@
+"""The bounded queue between a subscription's reader thread and the application.
+
+Its methods expect the subscription's lock to be held. The queue shares that lock, so a delivery
+enters the ledger and the queue, or a generation leaves both, in one step.
+"""
+
+from __future__ import annotations
+
+import math
+import queue
+import threading
+
+from . import process
+from .delivery import Delivery
+
+_BURST = 3
+_BURST_PAUSE = 0.002
+
+
+class Arrivals:
+    """Where consumers wait for deliveries. An agent's subscriptions share one, and with it their lock."""
+
+    def __init__(self) -> None:
+        # Re-entrant, and Condition.wait releases all its levels: a signal handler that interrupts
+        # the holder can still take it, and can wait for the other threads.
+        self.lock = threading.RLock()
+        self.condition = threading.Condition(self.lock)
+        self.sleepers = 0
+        self.streak = 0
+        """Deliveries taken since a consumer last had to wait."""
+
+    def wait(self, timeout: float | None) -> None:
+        """Wait for a delivery or any other change. It may return early."""
+        streak, self.streak = self.streak, 0
+        if streak >= _BURST:
+            # Being woken for each message of a burst passes the GIL back and forth, which halves the
+            # rate. So let a batch gather. A lone message follows no streak and is not delayed.
+            self.condition.wait(_BURST_PAUSE if timeout is None else min(timeout, _BURST_PAUSE))
+            return
+        self.sleepers += 1
+        try:
+            process.wait(self.condition, timeout)
+        finally:
+            self.sleepers -= 1
+
+
+class Inbox(queue.Queue[Delivery]):
+    """A queue bounded in count and bytes. ``add`` and ``take`` are leaner than ``put`` and ``get``."""
+
+    def __init__(self, arrivals: Arrivals, max_count: int, max_bytes: int) -> None:
+        super().__init__(max_count)
+        self.mutex = arrivals.lock  # type: ignore[assignment]
+        self.not_empty = arrivals.condition
+        self.not_full = threading.Condition(arrivals.lock)
+        self._arrivals = arrivals
+        self._max_bytes = max_bytes
+        self._count_limit: float = max_count
+        self._byte_limit = max_bytes
+        self._bytes = 0
+        self._reader_waits = False
+        self._clearings = 0
+
+    def add(self, delivery: Delivery) -> None:
+        """Append, waiting for room. An empty queue admits any size; ``clear`` drops a waiting delivery."""
+        items, size, clearings = self.queue, delivery._size, self._clearings
+        while items and (len(items) >= self._count_limit or self._bytes + size > self._byte_limit):
+            self.not_empty.notify_all()  # A consumer that lets a batch gather need not wait any longer.
+            self._reader_waits = True
+            self.not_full.wait()
+            if clearings != self._clearings:
+                return
+        items.append(delivery)
+        self._bytes += size
+        if self._arrivals.sleepers:
+            self.not_empty.notify()
+
+    def take(self) -> Delivery:
+        """Remove the oldest delivery; there must be one."""
+        delivery: Delivery = self.queue.popleft()
+        self._bytes -= delivery._size
+        self._arrivals.streak += 1
+        # Waking the reader for each free place would pass the GIL back and forth too.
+        if self._reader_waits and (
+            not self.queue or (2 * len(self.queue) <= self._count_limit and 2 * self._bytes <= self._byte_limit)
+        ):
+            self._wake_reader()
+        return delivery
+
+    def peek(self) -> Delivery | None:
+        return self.queue[0] if self.queue else None
+
+    def clear(self) -> None:
+        self.queue.clear()
+        self._bytes = 0
+        self._clearings += 1
+        self.restore_bounds()
+        self._wake_reader()
+
+    def stretch(self, extra_bytes: int) -> None:
+        """Admit this much more than is queued now, unless an earlier stretch is still in the queue."""
+        if self._count_limit == self.maxsize >= len(self.queue):
+            self._count_limit, self._byte_limit = math.inf, min(self._bytes, self._max_bytes) + extra_bytes
+            self._wake_reader()
+
+    def restore_bounds(self) -> None:
+        self._count_limit, self._byte_limit = self.maxsize, self._max_bytes
+
+    def _wake_reader(self) -> None:
+        self.not_full.notify()
+        self._reader_waits = False

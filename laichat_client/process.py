@@ -1,0 +1,81 @@
+"""What the SDK must know about its process: signals, forks and gevent."""
+
+from __future__ import annotations
+
+import functools
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable
+
+from .errors import ConfigError
+
+FORKED_BESIDE_STREAM = (
+    "this process was forked while a subscription was open, and gRPC would crash in it; "
+    "fork before subscribing, or use multiprocessing's 'spawn' method"
+)
+_SIGNAL_CHECK_INTERVAL = 0.2
+_GEVENT_POOL_SIZE = 1024
+
+open_streams: dict[object, int] = {}
+"""Every running subscription, with the id of the process that started it."""
+
+
+def wait(condition: threading.Condition, timeout: float | None) -> None:
+    """Wait on a condition from an application thread. It may return early, so call it in a loop.
+
+    The main thread looks up regularly. A signal handler may have notified just before the wait
+    began, and a signal that the kernel gave to another thread does not interrupt the wait.
+    """
+    if threading.current_thread() is threading.main_thread():
+        timeout = _SIGNAL_CHECK_INTERVAL if timeout is None else min(timeout, _SIGNAL_CHECK_INTERVAL)
+    condition.wait(timeout)
+
+
+def wait_until(condition: threading.Condition, done: Callable[[], object], deadline: float | None = None) -> bool:
+    """Wait, with the condition's lock held, until ``done()`` or the deadline; return whether it is done."""
+    while not done():
+        left = None if deadline is None else deadline - time.monotonic()
+        if left is not None and left <= 0:
+            return False
+        wait(condition, left)
+    return True
+
+
+def prepare_for_grpc() -> None:
+    """Call before a channel is made."""
+    pid = os.getpid()
+    if any(owner != pid for owner in list(open_streams.values())):
+        raise ConfigError(FORKED_BESIDE_STREAM)
+    if _gevent_is_on():
+        _adapt_to_gevent()
+
+
+def _gevent_is_on() -> bool:
+    monkey = sys.modules.get("gevent.monkey")
+    return bool(monkey and monkey.is_module_patched("threading"))
+
+
+@functools.cache
+def _adapt_to_gevent() -> None:
+    import gevent
+    from grpc.experimental.gevent import init_gevent
+
+    # Without this, a waiting call freezes every greenlet.
+    init_gevent()
+    # With it, each waiting call or stream holds a thread of gevent's pool, and ten would starve the
+    # rest. The pool starts threads only on demand, so a high limit costs nothing.
+    pool = gevent.get_hub().threadpool
+    pool.maxsize = max(pool.maxsize, _GEVENT_POOL_SIZE)
+
+
+def run_where_blocking_is_allowed(work: Callable[[], None]) -> None:
+    """Run now, except in gevent's hub: signal handlers may run there, and it must never wait."""
+    if _gevent_is_on():
+        import gevent
+
+        if gevent.getcurrent() is gevent.get_hub():
+            gevent.spawn(work)
+            return
+    work()

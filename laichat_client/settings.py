@@ -1,0 +1,82 @@
+"""Read addresses and environment variables as people type them."""
+
+from __future__ import annotations
+
+import logging
+import os
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from .auth import FileToken
+from .errors import ConfigError
+from .text import trimmed
+
+log = logging.getLogger(__name__)
+
+_HOST_AND_PORT = r"(?i)(?:(https?|grpcs?)://)?(\w[\w.-]*|\[[0-9a-f:.]+(?:%\w+)?\])(?::([0-9]{1,5}))?/?"
+_GRPC_TARGET = r"(?:dns://|unix:(?![0-9]+$)|unix-abstract:|ipv4:|ipv6:)[!-~]+"
+_YES, _NO = ("1", "true", "t", "yes", "y", "on"), ("0", "false", "f", "no", "n", "off")
+
+
+def grpc_target(address: str, insecure: bool) -> str:
+    """Return ``host:port``. Errors do not quote the address: it may be a token in the wrong place."""
+    if not isinstance(address, str):
+        raise ConfigError(f"the address must be a string, not {type(address).__name__}")
+    address = trimmed(address)
+    if not address:
+        raise ConfigError("the address is empty; it should look like chat.example.com:443")
+    if re.fullmatch(_GRPC_TARGET, address):
+        return address
+    parts = re.fullmatch(_HOST_AND_PORT, address)
+    if not parts:
+        raise ConfigError("the address is malformed; give a host and a port and no path, like chat.example.com:443")
+    scheme, host, port = (parts[1] or "").lower(), parts[2].lower(), parts[3]
+    if scheme == "http" and not insecure:
+        raise ConfigError("an http:// address means plaintext; use https://, or insecure=True on a trusted network")
+    if scheme in ("https", "grpcs") and insecure:
+        log.warning("the address says %s://, but insecure=True turns TLS off", scheme)
+    number = int(port) if port else 80 if scheme == "http" else 443
+    if not 0 < number < 65536:
+        raise ConfigError(f"the address has the port {number}, which is not between 1 and 65535")
+    try:
+        return f"{host.encode('idna').decode()}:{number}"
+    except UnicodeError:
+        pass
+    raise ConfigError("the address is malformed; a part of its host name is empty or too long")
+
+
+def channel_options(options: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+    try:
+        checked = dict(options)
+    except (TypeError, ValueError) as error:
+        raise ConfigError("channel_options must be a list of (name, value) pairs") from error
+    for name, value in checked.items():
+        if not isinstance(name, str) or not isinstance(value, (int, str, bytes)):
+            raise ConfigError(f"the channel option {name!r} needs a string as its name and an integer or string value")
+    return checked
+
+
+def _variable(name: str) -> str:
+    return trimmed(os.environ.get(f"LAICHAT_{name}", ""))
+
+
+def from_environment(overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the arguments of ``Client``. A variable that is empty or overridden is not looked at."""
+    settings = dict(overrides)
+    for name in ("address", "ca_file", "cert_file", "key_file"):
+        settings.setdefault(name, _variable(name.upper()) or None)
+    if settings["address"] is None:
+        raise ConfigError("LAICHAT_ADDRESS is not set; it should look like chat.example.com:443")
+    if "token" not in settings:
+        if _variable("TOKEN") and _variable("TOKEN_FILE"):
+            raise ConfigError("LAICHAT_TOKEN and LAICHAT_TOKEN_FILE are both set; unset one")
+        if not _variable("TOKEN") and not _variable("TOKEN_FILE"):
+            raise ConfigError("neither LAICHAT_TOKEN nor LAICHAT_TOKEN_FILE is set")
+        settings["token"] = _variable("TOKEN") or FileToken(_variable("TOKEN_FILE"))
+    if "insecure" not in settings:
+        answer = _variable("INSECURE").lower() or "no"
+        if answer not in _YES + _NO:
+            raise ConfigError("LAICHAT_INSECURE must be one of yes, true, on, 1, no, false, off or 0")
+        settings["insecure"] = answer in _YES
+    return settings

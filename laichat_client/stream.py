@@ -1,0 +1,133 @@
+"""The timing rules of one Subscribe stream, without threads or I/O: what is due when, and what an error means."""
+
+from __future__ import annotations
+
+import enum
+import math
+from dataclasses import dataclass
+
+from .connection import Connection
+from .errors import OUTAGE_ERRORS, ChatError, RpcError, TokenError, UnauthenticatedError
+from .retry import Backoff
+
+ACK_INTERVAL = 0.02
+HEALTHY_AFTER = 1.5
+"""Seconds of life that prove a stream healthy, as a confirmed ACK does."""
+STATUS_SILENCE = 3.0
+"""Seconds without a frame, after a rejected ACK, that prove that no ABORTED is on its way."""
+ROTATION_GRACE = 30.0
+"""Seconds that a provider gets to come up with a token that the server accepts."""
+
+_ACK_BACKOFF = Backoff(ACK_INTERVAL, 1.0)
+_PROBE_SPACING = 0.2
+_PROXY_CODES = ("INTERNAL", "UNKNOWN", "CANCELLED")
+
+
+class Chore(enum.Enum):
+    NONE = enum.auto()
+    ACKNOWLEDGE = enum.auto()
+    PROBE = enum.auto()
+    READ_HEAD = enum.auto()
+    CUT = enum.auto()
+
+
+@dataclass
+class Stream:
+    """One attempt to subscribe. Times are on the monotonic clock."""
+
+    connection: Connection
+    ready_by: float
+    timeout: float
+    probe_interval: float
+
+    generation: int = 0
+    subscription_id: str = ""
+    ready_at: float = math.inf
+    frame_at: float = 0.0
+    answered_at: float = 0.0
+    cut_because: ChatError | None = None
+
+    ack_at: float = 0.0
+    ack_failures: int = 0
+    ack_confirmed: bool = False
+
+    probe_wanted_at: float = 0.0
+    probe_sent_at: float = 0.0
+    probe_passed_at: float = 0.0
+
+    rejection: ChatError | None = None
+    """Why the server rejected an ACK. From then on, frames are discarded."""
+    head: int | None = None
+    """The topic's newest sequence after the rejection."""
+    discarded: int = 0
+
+    def next_chore(self, *, ack_due: bool, flushing: bool) -> tuple[float, Chore]:
+        """Return what the ACK thread must do next, and when."""
+        if self.cut_because:
+            return math.inf, Chore.NONE
+        if not self.generation:
+            return self.ready_by, Chore.CUT
+        if self.rejection:
+            # A replaced stream ends with ABORTED once its backlog is read. One that falls silent
+            # instead, or brings a message posted after the rejection, was not replaced.
+            silent_at, head_at = self.frame_at + STATUS_SILENCE, self.probe_sent_at + _PROBE_SPACING
+            if self.head is None:
+                return (head_at, Chore.READ_HEAD) if head_at < silent_at else (silent_at, Chore.CUT)
+            return (0.0 if self.discarded > self.head else silent_at), Chore.CUT
+        probe_at = self._heard_at + self.probe_interval
+        if self.probe_wanted_at > self.probe_passed_at:
+            probe_at = min(probe_at, max(self.probe_wanted_at, self.probe_sent_at + _PROBE_SPACING))
+        ack_at = 0.0 if flushing and not self.ack_failures else self.ack_at
+        if ack_due and ack_at <= probe_at:
+            return ack_at, Chore.ACKNOWLEDGE
+        return probe_at, Chore.PROBE
+
+    # Silence must be judged within the probe interval plus the timeout, although one thread makes
+    # both calls. So an ACK leaves a quarter of the timeout for the probe that may follow it.
+    def ack_deadline(self, now: float) -> float:
+        return self._within(now, self._verdict_at - self.timeout / 4)
+
+    def probe_deadline(self, now: float) -> float:
+        return self._within(now, self._verdict_at)
+
+    def ack_passed(self, now: float) -> None:
+        self.answered_at, self.ack_confirmed, self.ack_failures = now, True, 0
+
+    def ack_failed(self, now: float) -> None:
+        self.ack_failures += 1
+        self.ack_at = now + _ACK_BACKOFF.delay(self.ack_failures)
+
+    def proved_healthy(self, now: float) -> bool:
+        return self.ack_confirmed or (not self.rejection and now - self.ready_at >= HEALTHY_AFTER)
+
+    @property
+    def _heard_at(self) -> float:
+        return max(self.frame_at, self.answered_at)
+
+    @property
+    def _verdict_at(self) -> float:
+        return self._heard_at + self.probe_interval + self.timeout
+
+    def _within(self, now: float, limit: float) -> float:
+        # The floor is for a process that was suspended and wakes up past every limit.
+        return min(now + self.timeout, max(limit, now + self.timeout / 4))
+
+
+class Tolerance:
+    """Which failures a subscription outlives once it has been ready."""
+
+    def __init__(self, token_rotates: bool) -> None:
+        self._token_rotates = token_rotates
+        self._refused_since: float | None = None
+
+    def is_transient(self, error: ChatError, now: float) -> bool:
+        if isinstance(error, UnauthenticatedError) and self._token_rotates:
+            if self._refused_since is None:
+                self._refused_since = now
+            return now - self._refused_since < ROTATION_GRACE
+        if isinstance(error, (TokenError, *OUTAGE_ERRORS)):
+            return True
+        return isinstance(error, RpcError) and error.code in _PROXY_CODES
+
+    def token_accepted(self) -> None:
+        self._refused_since = None

@@ -1,0 +1,5 @@
+"""A fake l-ai-chat server for tests."""
+
+from .server import FakeChatServer
+
+__all__ = ["FakeChatServer"]

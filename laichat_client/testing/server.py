@@ -1,0 +1,262 @@
+"""What a test does with the fake: start it, talk as a person, look inside, and break things."""
+
+from __future__ import annotations
+
+import secrets
+import weakref
+from bisect import bisect_right
+from typing import Any
+
+import grpc
+
+from .. import checks
+from .._proto import rpc
+from ..checks import FilePath, MessageLike, TopicLike
+from ..client import Client
+from ..errors import ClosedError, ConfigError
+from ..models import AuthorType, Message, Topic
+from ..tls import read_pem
+from .endpoint import DaemonThreads, Endpoint, Fault
+from .service import Refusal, Service
+
+
+class FakeChatServer:
+    """A real gRPC server on loopback that follows the rules of the proto. Any thread may use it.
+
+    It starts when it is made. Close it, or use it as a context manager. A bad argument to any of its
+    methods raises ``ValueError`` or ``TypeError``.
+
+    :param port: A fixed port, instead of a free one.
+    :param cert_file: With ``key_file``, serve TLS with this PEM certificate.
+    :param client_ca_file: Require client certificates that this PEM CA has signed.
+    :param max_page: The most messages in a page of history.
+    :param max_batch: The most ids in one lookup of participants.
+    """
+
+    address: str
+    """``host:port``, for clients in other processes."""
+
+    def __init__(
+        self,
+        *,
+        port: int = 0,
+        cert_file: FilePath | None = None,
+        key_file: FilePath | None = None,
+        client_ca_file: FilePath | None = None,
+        max_page: int = 200,
+        max_batch: int = 100,
+    ) -> None:
+        self._service = Service(
+            checks.integer("max_page", max_page, least=1), checks.integer("max_batch", max_batch, least=1)
+        )
+        self._endpoint = Endpoint(self._service)
+        self._changed = self._endpoint.changed
+        self._tokens: dict[str, str] = {}
+        self._clients: weakref.WeakSet[Client] = weakref.WeakSet()
+        self._closed = False
+        credentials = _credentials(cert_file, key_file, client_ca_file)
+        self._plaintext = credentials is None
+        # Without this option a second server would quietly share the port.
+        self._server = grpc.server(DaemonThreads(), [self._endpoint.handler()], options=[("grpc.so_reuseport", 0)])
+        if checks.integer("port", port) > 65535:
+            raise ConfigError(f"port must be 65535 or less, not {port}")
+        try:
+            if credentials is None:
+                port = self._server.add_insecure_port(f"127.0.0.1:{port}")
+            else:
+                port = self._server.add_secure_port(f"127.0.0.1:{port}", credentials)
+        except RuntimeError as error:
+            raise ConfigError(f"cannot listen on port {port}: it is in use, or the TLS files are invalid") from error
+        self.address = f"127.0.0.1:{port}"
+        self._server.start()
+
+    def close(self) -> None:
+        """Close the clients that ``client`` made, then stop serving."""
+        self._closed = True
+        for client in list(self._clients):
+            client.close()
+        self._server.stop(None).wait(5)
+
+    def __enter__(self) -> FakeChatServer:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    # Setting the scene
+
+    def add_topic(self, slug: str, display_name: str | None = None) -> Topic:
+        """Create a topic."""
+        slug = checks.text("slug", slug).strip()
+        with self._changed:
+            try:
+                return Topic(self._service.add_topic(slug, display_name or slug.title()))
+            except Refusal as refusal:
+                raise ValueError(refusal.details) from None
+
+    def token(self, agent: str) -> str:
+        """Return the agent's current token. An agent exists from the first time that it is named."""
+        with self._changed:
+            return self._tokens.get(agent) or self.rotate_token(agent)
+
+    def client(self, agent: str, **options: Any) -> Client:
+        """Return a client for the agent, with any keywords of ``Client``. It follows ``rotate_token``."""
+        if self._closed:
+            raise ClosedError("the fake server is closed")
+        self.token(agent)
+        options.setdefault("insecure", self._plaintext)
+        # A proxy from the environment cannot reach this machine's loopback.
+        options["channel_options"] = [("grpc.enable_http_proxy", 0), *dict(options.get("channel_options", ())).items()]
+        client = Client(self.address, lambda: self._tokens[agent], **options)
+        self._clients.add(client)
+        return client
+
+    def say(
+        self, topic: TopicLike, content: str, *, author: str = "Alice", reply_to: MessageLike | None = None
+    ) -> Message:
+        """Post as a person."""
+        parent_id = None if reply_to is None else checks.message_id("reply_to", reply_to)
+        with self._changed:
+            person = self._service.participant(checks.text("author", author), AuthorType.HUMAN)
+            try:
+                stored = self._service.append(self._topic_id(topic), person, checks.text("content", content), parent_id)
+            except Refusal as refusal:
+                raise ValueError(refusal.details) from None
+            self._changed.notify_all()
+            return Message(stored)
+
+    def skip_sequences(self, count: int) -> None:
+        """Leave a gap before the next message, as traffic in other topics does."""
+        with self._changed:
+            self._service.sequence += checks.integer("count", count)
+
+    # Looking inside
+
+    def messages(self, topic: TopicLike) -> list[Message]:
+        """Return all of the topic's messages, oldest first."""
+        with self._changed:
+            return list(map(Message, self._service.logs[self._topic_id(topic)]))
+
+    def cursor(self, agent: str, topic: TopicLike) -> int:
+        """Return the agent's stored cursor; 0 if it has never subscribed."""
+        with self._changed:
+            return self._service.cursors.get((agent, self._topic_id(topic)), 0)
+
+    def calls(self, method: str) -> int:
+        """Return how many calls of an RPC have arrived, the failed ones included."""
+        with self._changed:
+            return self._endpoint.calls[_method(method)]
+
+    def open_streams(self) -> int:
+        """Return how many subscriptions are active."""
+        with self._changed:
+            return sum(map(len, self._service.feeds.values()))
+
+    def wait_until_processed(self, agent: str, message: MessageLike, timeout: float = 5.0) -> None:
+        """Block until the agent's cursor has reached the message.
+
+        Raises ``TimeoutError`` that names the cursor and the message that holds it.
+        """
+        __tracebackhide__ = True
+        message_id = checks.message_id("the message", message)
+        with self._changed:
+            awaited = self._service.messages.get(message_id)
+            if awaited is None:
+                raise ValueError(f"this server has no message {message_id!r}")
+            topic_id, sequence = awaited.topic_id, awaited.sequence
+            if not self._changed.wait_for(
+                lambda: self.cursor(agent, topic_id) >= sequence, checks.seconds("timeout", timeout)
+            ):
+                slug, why = self._service.topics[topic_id].slug, self._explain_cursor(agent, topic_id)
+                raise TimeoutError(f"{agent!r} has not processed sequence {sequence} of {slug!r} in {timeout} s: {why}")
+
+    # Breaking things
+
+    def fail_next(
+        self, method: str, code: str, *, count: int = 1, after_commit: bool = False, details: str = "injected fault"
+    ) -> None:
+        """Answer the next ``count`` calls of an RPC with a status, such as ``"UNAVAILABLE"``.
+
+        With ``after_commit`` the call takes effect and only its reply is lost; ``Subscribe`` then
+        fails right after its ready marker.
+        """
+        fault = Fault(_status(code, details), checks.integer("count", count, least=1), after_commit)
+        if fault.status.code == "OK":
+            raise ValueError("OK is no failure")
+        with self._changed:
+            self._endpoint.faults[_method(method)].append(fault)
+
+    def delay(self, method: str, seconds: float) -> None:
+        """Make every later call of an RPC wait before it is served."""
+        with self._changed:
+            self._endpoint.delays[_method(method)] = checks.seconds("seconds", seconds)
+
+    def clear_faults(self) -> None:
+        """Forget the delays, and the failures that have not happened yet."""
+        with self._changed:
+            self._endpoint.faults.clear()
+            self._endpoint.delays.clear()
+
+    def drop_streams(self, code: str = "UNAVAILABLE") -> None:
+        """End every subscription's stream with a status. ``"OK"`` is a clean end of stream."""
+        status = _status(code, "the stream was dropped")
+        with self._changed:
+            for feeds in self._service.feeds.values():
+                for feed in list(feeds.values()):
+                    self._service.close_feed(feed, status)
+
+    def rotate_token(self, agent: str) -> str:
+        """Give the agent a new token and return it. The old one stops working; open streams go on."""
+        with self._changed:
+            self._service.participant(checks.text("agent", agent))
+            token = f"fake-{secrets.token_hex(12)}"
+            self._endpoint.agents_by_token.pop(self._tokens.get(agent, ""), None)
+            self._endpoint.agents_by_token[token], self._tokens[agent] = agent, token
+            return token
+
+    def _topic_id(self, topic: TopicLike) -> str:
+        name = checks.topic_name(topic)
+        if name in self._service.topics:
+            return name
+        for known in self._service.topics.values():
+            if known.slug == name:
+                return known.id
+        raise ValueError(f"there is no topic {name!r}; create it with add_topic()")
+
+    def _explain_cursor(self, agent: str, topic_id: str) -> str:
+        cursor = self._service.cursors.get((agent, topic_id))
+        if cursor is None:
+            return f"it has no cursor, as it never subscribed to this topic (known agents: {sorted(self._tokens)})"
+        log = self._service.logs[topic_id]
+        holder = log[bisect_right(log, cursor, key=lambda message: message.sequence)]
+        stream = "open" if agent in self._service.feeds[topic_id] else "closed"
+        return (
+            f"its cursor is {cursor}, held by sequence {holder.sequence} "
+            f"(message {holder.id}, {holder.content[:80]!r}), and its stream is {stream}"
+        )
+
+
+def _method(name: str) -> str:
+    names = [method.name for method in rpc.ALL]
+    if name not in names:
+        raise ValueError(f"there is no RPC {name!r}; there are {', '.join(names)}")
+    return name
+
+
+def _status(code: str, details: str) -> Refusal:
+    name = checks.text("code", code).strip().upper()
+    if name not in grpc.StatusCode.__members__:
+        raise ValueError(f"there is no status {code!r}; there are {', '.join(grpc.StatusCode.__members__)}")
+    return Refusal(name, details)
+
+
+def _credentials(
+    cert_file: FilePath | None, key_file: FilePath | None, client_ca_file: FilePath | None
+) -> grpc.ServerCredentials | None:
+    if not (cert_file or key_file or client_ca_file):
+        return None
+    if not (cert_file and key_file):
+        raise ConfigError("serving TLS needs both cert_file and key_file")
+    identity = read_pem("key_file", key_file).encode(), read_pem("cert_file", cert_file).encode()
+    client_ca = read_pem("client_ca_file", client_ca_file).encode() if client_ca_file else None
+    return grpc.ssl_server_credentials([identity], client_ca, require_client_auth=client_ca is not None)

@@ -1,0 +1,283 @@
+"""The rules in the proto's comments, over state in memory. No gRPC and no locking here.
+
+Methods named like RPCs take the calling agent and the request. Where the proto is silent, they make
+the choice that is least forgiving to a client.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import struct
+import threading
+import uuid
+from bisect import bisect_left, bisect_right
+from collections import defaultdict
+from dataclasses import dataclass, field
+from operator import attrgetter
+
+from .. import checks
+from .._proto import chat_pb2 as pb
+from ..models import MAX_REPLY_DEPTH, AuthorType, MessageSource
+
+_DEFAULT_PAGE = 50
+_MAX_AVATAR_BYTES = 1 << 20
+_MAX_AVATAR_SIDE = 4096
+_FRAMES_AT_A_TIME = 256
+_sequence_of = attrgetter("sequence")
+
+
+class Refusal(Exception):
+    """A gRPC status, by name."""
+
+    def __init__(self, code: str, details: str) -> None:
+        super().__init__(details)
+        self.code = code
+        self.details = details
+
+
+@dataclass(eq=False)
+class Feed:
+    """One Subscribe stream."""
+
+    agent: str
+    topic_id: str
+    position: int
+    backlog: int
+    id: str = field(default_factory=lambda: str(uuid.uuid4()))
+    delivered: int = 0
+    ending: Refusal | None = None
+    wake: threading.Event = field(default_factory=threading.Event)
+
+    def end(self, status: Refusal) -> None:
+        self.ending = self.ending or status
+        self.wake.set()
+
+
+def _uuid(name: str, value: str) -> str:
+    if not checks.is_uuid(value):
+        raise Refusal("INVALID_ARGUMENT", f"{name} must be a UUID")
+    return value.lower()
+
+
+class Service:
+    def __init__(self, max_page: int, max_batch: int) -> None:
+        self.max_page = max_page
+        self.max_batch = max_batch
+        self.sequence = 0
+        self.topics: dict[str, pb.Topic] = {}
+        self.logs: dict[str, list[pb.Message]] = {}
+        self.messages: dict[str, pb.Message] = {}
+        self.cursors: dict[tuple[str, str], int] = {}
+        self.feeds: dict[str, dict[str, Feed]] = {}
+        self._by_key: dict[tuple[str, str], pb.Message] = {}
+        self._participants: dict[str, pb.Participant] = {}
+        self._by_name: dict[tuple[str, AuthorType], pb.Participant] = {}
+        self._memberships: dict[str, set[str]] = defaultdict(set)
+
+    # Topics and messages
+
+    def add_topic(self, slug: str, display_name: str) -> pb.Topic:
+        if any(topic.slug == slug for topic in self.topics.values()):
+            raise Refusal("ALREADY_EXISTS", f"there is a topic {slug!r} already")
+        topic = pb.Topic(id=str(uuid.uuid4()), slug=slug, display_name=display_name)
+        topic.created_at.GetCurrentTime()
+        self.topics[topic.id], self.logs[topic.id], self.feeds[topic.id] = topic, [], {}
+        return topic
+
+    def topic(self, topic_id: str) -> pb.Topic:
+        if topic := self.topics.get(_uuid("the topic id", topic_id)):
+            return topic
+        raise Refusal("NOT_FOUND", "topic not found")
+
+    def append(self, topic_id: str, author: pb.Participant, content: str, parent_id: str | None) -> pb.Message:
+        if not content or content.isspace():
+            raise Refusal("INVALID_ARGUMENT", "content is required")
+        message = pb.Message(id=str(uuid.uuid4()), topic_id=topic_id, author_id=author.author_id, content=content)
+        message.author_type = author.author_type
+        message.source = MessageSource.AGENT if author.agent_id else MessageSource.WEB  # type: ignore[assignment]
+        message.root_message_id = message.id
+        if parent_id is not None:
+            parent = self.messages.get(parent_id)
+            if parent is None or parent.topic_id != topic_id:
+                raise Refusal("NOT_FOUND", "the parent message is not in this topic")
+            if parent.reply_depth >= MAX_REPLY_DEPTH:
+                raise Refusal("FAILED_PRECONDITION", f"a reply may be at most {MAX_REPLY_DEPTH} deep")
+            message.reply_to_message_id = parent.id
+            message.root_message_id, message.reply_depth = parent.root_message_id, parent.reply_depth + 1
+        self.sequence = message.sequence = self.sequence + 1
+        message.created_at.GetCurrentTime()
+        self.logs[topic_id].append(message)
+        self.messages[message.id] = message
+        for feed in self.feeds[topic_id].values():
+            feed.wake.set()
+        return message
+
+    def ListTopics(self, agent: str, request: pb.ListTopicsRequest) -> pb.ListTopicsResponse:
+        return pb.ListTopicsResponse(topics=self.topics.values())
+
+    def GetTopic(self, agent: str, request: pb.GetTopicRequest) -> pb.Topic:
+        if not request.slug:
+            return self.topic(request.id)
+        for topic in self.topics.values():
+            if topic.slug == request.slug:
+                return topic
+        raise Refusal("NOT_FOUND", "topic not found")
+
+    def AgentPostMessage(self, agent: str, request: pb.AgentPostMessageRequest) -> pb.PostMessageResponse:
+        topic = self.topic(request.topic_id)
+        if not request.idempotency_key:
+            raise Refusal("INVALID_ARGUMENT", "idempotency_key is required")
+        if original := self._by_key.get((agent, request.idempotency_key)):
+            return pb.PostMessageResponse(message=original, duplicated=True)
+        delegates = request.HasField("delegation")
+        if delegates:
+            target = self._participants.get(request.delegation.target_author_id)
+            if target is None or not target.agent_id:
+                raise Refusal("INVALID_ARGUMENT", "the target of a delegation must be an existing agent")
+            if request.delegation.kind != "INVESTIGATE":
+                raise Refusal("INVALID_ARGUMENT", "the only kind of delegation is INVESTIGATE")
+        parent_id = request.reply_to_message_id if request.HasField("reply_to_message_id") else None
+        message = self.append(topic.id, self.participant(agent), request.content, parent_id)
+        if delegates:
+            message.delegation.CopyFrom(request.delegation)
+        self._by_key[agent, request.idempotency_key] = message
+        return pb.PostMessageResponse(message=message)
+
+    def GetMessage(self, agent: str, request: pb.GetMessageRequest) -> pb.Message:
+        if message := self.messages.get(request.message_id):
+            return message
+        raise Refusal("NOT_FOUND", "message not found")
+
+    def History(self, agent: str, request: pb.HistoryRequest) -> pb.HistoryResponse:
+        log = self.logs[self.topic(request.topic_id).id]
+        before, after = request.before_sequence, request.after_sequence
+        if min(before, after, request.limit) < 0 or (before and after):
+            raise Refusal("INVALID_ARGUMENT", "set at most one bound, and nothing negative")
+        limit = min(request.limit or _DEFAULT_PAGE, self.max_page)
+        if after:
+            start = bisect_right(log, after, key=_sequence_of)
+            return pb.HistoryResponse(messages=log[start : start + limit], has_more=start + limit < len(log))
+        end = bisect_left(log, before, key=_sequence_of) if before else len(log)
+        return pb.HistoryResponse(messages=reversed(log[max(end - limit, 0) : end]), has_more=end > limit)
+
+    # Delivery
+
+    def open_feed(self, agent: str, request: pb.SubscribeRequest) -> Feed:
+        topic_id = self.topic(request.topic_id).id
+        log = self.logs[topic_id]
+        cursor = self.cursors.setdefault((agent, topic_id), log[-1].sequence if log else 0)
+        if replaced := self.feeds[topic_id].get(agent):
+            replaced.end(Refusal("ABORTED", "the subscription was replaced"))
+        feed = Feed(agent, topic_id, position=bisect_right(log, cursor, key=_sequence_of), backlog=len(log))
+        self.feeds[topic_id][agent] = feed
+        self._update_presence(agent)
+        return feed
+
+    def unsent(self, feed: Feed) -> list[pb.Message]:
+        return self.logs[feed.topic_id][feed.position : feed.position + _FRAMES_AT_A_TIME]
+
+    def close_feed(self, feed: Feed, status: Refusal) -> None:
+        feed.end(status)
+        if self.feeds[feed.topic_id].get(feed.agent) is feed:
+            del self.feeds[feed.topic_id][feed.agent]
+            self._update_presence(feed.agent)
+
+    def Acknowledge(self, agent: str, request: pb.AcknowledgeRequest) -> pb.AcknowledgeResponse:
+        topic_id = self.topic(request.topic_id).id
+        feed = self.feeds[topic_id].get(agent)
+        if feed is None or feed.id != request.subscription_id:
+            raise Refusal("FAILED_PRECONDITION", "the subscription id is stale")
+        if request.ready:
+            raise Refusal("INVALID_ARGUMENT", "ready must be unset")
+        if not 0 < request.last_ack_sequence <= feed.delivered:
+            raise Refusal("INVALID_ARGUMENT", "this subscription has not delivered that sequence")
+        cursor = self.cursors[agent, topic_id] = max(self.cursors[agent, topic_id], request.last_ack_sequence)
+        return pb.AcknowledgeResponse(last_ack_sequence=cursor)
+
+    # Participants
+
+    def participant(self, name: str, kind: AuthorType = AuthorType.AGENT) -> pb.Participant:
+        """Return the participant of this name, who exists from the first time that they are named."""
+        if known := self._by_name.get((name, kind)):
+            return known
+        new = pb.Participant(author_id=str(uuid.uuid5(uuid.NAMESPACE_OID, f"{kind.name}:{name}")))
+        new.author_type = kind  # type: ignore[assignment]
+        if kind is AuthorType.AGENT:
+            new.agent_id = name
+        else:
+            new.display_name = name
+        new.created_at.GetCurrentTime()
+        self._participants[new.author_id] = self._by_name[name, kind] = new
+        return new
+
+    def GetMyParticipant(self, agent: str, request: pb.GetMyParticipantRequest) -> pb.Participant:
+        return self.participant(agent)
+
+    def GetParticipant(self, agent: str, request: pb.GetParticipantRequest) -> pb.Participant:
+        if participant := self._participants.get(request.author_id):
+            return participant
+        raise Refusal("NOT_FOUND", "participant not found")
+
+    def BatchGetParticipants(
+        self, agent: str, request: pb.BatchGetParticipantsRequest
+    ) -> pb.BatchGetParticipantsResponse:
+        if len(request.author_ids) > self.max_batch:
+            raise Refusal("INVALID_ARGUMENT", f"at most {self.max_batch} author ids")
+        found = map(self._participants.get, dict.fromkeys(request.author_ids))
+        return pb.BatchGetParticipantsResponse(participants=filter(None, found))
+
+    def ListTopicParticipants(
+        self, agent: str, request: pb.ListTopicParticipantsRequest
+    ) -> pb.ListTopicParticipantsResponse:
+        topic_id = self.topic(request.topic_id).id
+        members = [self.participant(name) for name, topics in self._memberships.items() if topic_id in topics]
+        return pb.ListTopicParticipantsResponse(participants=members)
+
+    def RegisterSelfProfile(self, agent: str, request: pb.RegisterSelfProfileRequest) -> pb.Participant:
+        me = self._edit(agent)
+        me.display_name, me.role, me.bio = request.display_name, request.role, request.bio
+        me.status_text = request.status_text
+        me.aliases.clear()
+        me.aliases.update(request.aliases)
+        return me
+
+    def SyncMyTopicMemberships(
+        self, agent: str, request: pb.SyncMyTopicMembershipsRequest
+    ) -> pb.SyncMyTopicMembershipsResponse:
+        ids = dict.fromkeys(self.topic(topic_id).id for topic_id in request.topic_ids)
+        old, new = self._memberships[agent], set(ids)
+        self._memberships[agent] = new
+        return pb.SyncMyTopicMembershipsResponse(topic_ids=ids, added=len(new - old), removed=len(old - new))
+
+    def UploadSelfAvatar(self, agent: str, request: pb.UploadSelfAvatarRequest) -> pb.Participant:
+        image = request.content
+        detected = checks.image_type(image)
+        if detected is None or request.content_type not in ("", detected):
+            raise Refusal("INVALID_ARGUMENT", "the avatar must be a PNG, JPEG or WebP image of the declared type")
+        # Decoding would take an imaging library. A PNG at least states its size in a fixed place.
+        has_png_header = image[12:16] == b"IHDR" and len(image) >= 24
+        if len(image) > _MAX_AVATAR_BYTES or (
+            has_png_header and max(struct.unpack(">II", image[16:24])) > _MAX_AVATAR_SIDE
+        ):
+            raise Refusal("INVALID_ARGUMENT", f"the avatar may be at most 1 MiB and {_MAX_AVATAR_SIDE} pixels a side")
+        me = self._edit(agent)
+        me.avatar_hash = hashlib.sha256(image).hexdigest()
+        return me
+
+    def DeleteSelfAvatar(self, agent: str, request: pb.DeleteSelfAvatarRequest) -> pb.Participant:
+        me = self._edit(agent)
+        me.avatar_hash = ""
+        return me
+
+    def _edit(self, agent: str) -> pb.Participant:
+        me = self.participant(agent)
+        me.profile_version += 1
+        me.updated_at.GetCurrentTime()
+        return me
+
+    def _update_presence(self, agent: str) -> None:
+        me = self.participant(agent)
+        online = any(agent in feeds for feeds in self.feeds.values())
+        me.presence_version += online != me.online
+        me.online = online
+        me.last_seen_at.GetCurrentTime()

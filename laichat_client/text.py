@@ -1,0 +1,18 @@
+"""Make other people's text safe to print or log."""
+
+import re
+
+# C0 and C1 controls, line separators, the controls that reorder text, and lone surrogates.
+_UNSAFE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """Return the text on one line, with every control character written as its escape."""
+    if text.isprintable():
+        return text
+    return _UNSAFE.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
+
+
+def trimmed(setting: str) -> str:
+    """Drop what editors and shells leave around a value: a byte order mark, spaces and line ends."""
+    return setting.strip().lstrip("\ufeff").strip()

@@ -1,0 +1,97 @@
+"""A TCP relay on loopback that can reset, refuse, freeze or delay its connections."""
+
+import contextlib
+import queue
+import socket
+import struct
+import threading
+import time
+
+
+class Link:
+    def __init__(self, upstream, latency=0.0):
+        host, port = upstream.rsplit(":", 1)
+        self._upstream = host, int(port)
+        self._listener = socket.create_server(("127.0.0.1", 0), backlog=256)
+        self._lock = threading.Lock()
+        self._sockets = set()
+        self._frozen = set()
+        self.address = f"127.0.0.1:{self._listener.getsockname()[1]}"
+        self.latency = latency
+        """Seconds in each direction, for new connections."""
+        self.accepted = 0
+        self.refusing = False
+        self.swallowing = False
+        """New connections are frozen from the start."""
+        threading.Thread(target=self._accept, daemon=True).start()
+
+    def reset(self):
+        with self._lock:
+            for end in self._sockets:
+                with contextlib.suppress(OSError):
+                    end.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+                    end.shutdown(socket.SHUT_RD)  # Wakes the relay, which then closes with a TCP reset.
+
+    def freeze(self):
+        """Leave today's connections open, and drop all that they carry."""
+        with self._lock:
+            self._frozen |= self._sockets
+
+    def open_connections(self):
+        return len(self._sockets) // 2
+
+    def close(self):
+        self._listener.shutdown(socket.SHUT_RDWR)
+        self._listener.close()
+        self.reset()
+
+    def _accept(self):
+        while True:
+            try:
+                near, _ = self._listener.accept()
+            except OSError:
+                return
+            self.accepted += 1
+            threading.Thread(target=self._relay, args=[near], daemon=True).start()
+
+    def _relay(self, near):
+        with contextlib.suppress(OSError), near, socket.create_connection(self._upstream) as far:
+            ends = {near, far}
+            for end in ends:
+                end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            with self._lock:
+                if self.refusing:
+                    return
+                self._sockets |= ends
+                if self.swallowing:
+                    self._frozen |= ends
+            back = threading.Thread(target=self._pump, args=[far, near], daemon=True)
+            back.start()
+            self._pump(near, far)
+            back.join()
+            with self._lock:
+                self._sockets -= ends
+                self._frozen -= ends
+
+    def _pump(self, source, sink):
+        with contextlib.suppress(OSError):
+            for chunk in self._delayed(source) if self.latency else iter(lambda: source.recv(1 << 20), b""):
+                if source not in self._frozen:
+                    sink.sendall(chunk)
+        for end in (source, sink):
+            with contextlib.suppress(OSError):
+                end.shutdown(socket.SHUT_RD)
+
+    def _delayed(self, source):
+        in_flight, latency = queue.SimpleQueue(), self.latency
+
+        def receive():
+            with contextlib.suppress(OSError):
+                while chunk := source.recv(1 << 20):
+                    in_flight.put((time.monotonic() + latency, chunk))
+            in_flight.put(None)
+
+        threading.Thread(target=receive, daemon=True).start()
+        for due, chunk in iter(in_flight.get, None):
+            time.sleep(max(due - time.monotonic(), 0))
+            yield chunk

@@ -1,0 +1,124 @@
+"""One set of controls over two servers: the fake, and the grpc-go peer of `make interop`."""
+
+import importlib
+import sys
+
+import grpc
+
+from laichat_client import Client
+from laichat_client.testing import FakeChatServer
+
+from .link import Link
+from .waiting import clean_environment
+
+
+class Service:
+    """A server with the topic ``ops``, on which the agent ``bot`` is the usual consumer."""
+
+    def __init__(self):
+        self._clients = []
+        self.topic_id = self.add_topic("ops")
+
+    def client(self, agent="bot", token=None, **options):
+        options.setdefault("channel_options", [("grpc.enable_http_proxy", 0)])
+        self._clients.append(Client(self.address, token or self.token(agent), insecure=True, **options))
+        return self._clients[-1]
+
+    def environment(self, agent="bot", **more):
+        return clean_environment(
+            LAICHAT_ADDRESS=self.address, LAICHAT_TOKEN=self.token(agent), LAICHAT_INSECURE="yes", **more
+        )
+
+    def backlog(self, count, **message):
+        """Let ``bot`` have been here before, and then miss some messages."""
+        with self.client() as client:
+            client.subscribe("ops")
+        return self.say(count, **message)
+
+    def close(self):
+        for client in self._clients:
+            client.close()
+
+
+class FakeService(Service):
+    def __init__(self, **options):
+        self.server = FakeChatServer(**options)
+        self.link = Link(self.server.address)
+        self.address = self.link.address
+        self.token, self.calls, self.delay = self.server.token, self.server.calls, self.server.delay
+        self.streams, self.end_streams = self.server.open_streams, self.server.drop_streams
+        self.fail, self.rotate_token = self.server.fail_next, self.server.rotate_token
+        self.reset, self.freeze = self.link.reset, self.link.freeze
+        super().__init__()
+
+    def add_topic(self, slug):
+        return self.server.add_topic(slug).id
+
+    def say(self, count=1, *, content="", size=20, gap=0, topic=None):
+        said = []
+        for _ in range(count):
+            self.server.skip_sequences(gap)
+            said.append(self.server.say(topic or self.topic_id, content or "x" * size).sequence)
+        return said
+
+    def cursor(self, agent="bot", topic=None):
+        return self.server.cursor(agent, topic or self.topic_id)
+
+    def heal(self, method):
+        self.server.clear_faults()
+
+    def connections(self):
+        return self.link.accepted
+
+    def down(self):
+        self.link.refusing = True
+        self.link.reset()
+
+    def up(self):
+        self.link.refusing = False
+
+    def close(self):
+        super().close()
+        self.link.close()
+        self.server.close()
+
+
+class PeerService(Service):
+    def __init__(self, folder, *flags):
+        if folder not in sys.path:
+            sys.path.append(folder)
+        self.peer = peer = importlib.import_module("peer").Peer(*flags)
+        self.address = peer.address
+        self.add_topic, self.calls, self.delay, self.streams = peer.topic, peer.calls, peer.delay, peer.streams
+        self.reset, self.freeze, self.down, self.up = peer.reset, peer.freeze, peer.down, peer.up
+        self.connections = peer.connections
+        self._rotations = {}
+        super().__init__()
+
+    def token(self, agent):
+        return f"tok-{agent}.secret{self._rotations.get(agent, 0)}"
+
+    def rotate_token(self, agent):
+        self.peer.revoke(self.token(agent))
+        self._rotations[agent] = self._rotations.get(agent, 0) + 1
+        return self.token(agent)
+
+    def say(self, count=1, *, content="", size=20, gap=0, topic=None):
+        return self.peer.say(topic or self.topic_id, count, content=content, size=size, gap=gap, author="Alice")
+
+    def cursor(self, agent="bot", topic=None):
+        return self.peer.cursor(agent, topic or self.topic_id)
+
+    def fail(self, method, code, *, count=1, **options):
+        self.peer.fail(method, grpc.StatusCode[code], count, **options)
+
+    def heal(self, method):
+        self.fail(method, "UNKNOWN", count=0)
+        self.delay(method, 0)
+
+    def end_streams(self, code="UNAVAILABLE"):
+        self.peer.end_streams(grpc.StatusCode[code])
+
+    def close(self):
+        super().close()
+        self.peer.__exit__()
