@@ -28,7 +28,7 @@ protos: .venv/installed
 # The tests that use the `service` fixture, against a grpc-go server in $(PEER).
 interop: .venv/installed
 	$(PEER)/run </dev/null >/dev/null
-	$(BIN)/python $(PYTEST) --peer $(PEER)
+	$(BIN)/python $(PYTEST) --peer=$(PEER) tests
 
 integration: .venv-integration/installed
 	tools/install_servers.sh

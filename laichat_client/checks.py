@@ -44,6 +44,11 @@ def text(name: str, value: str, *, blank: bool = False) -> str:
         raise TypeError(f"{name} must be a string, not {type(value).__name__}")
     if not blank and (not value or value.isspace()):
         raise ValueError(f"{name} is empty")
+    if not value.isascii():
+        try:
+            value.encode()
+        except UnicodeEncodeError as error:
+            raise ValueError(f"{name} is not valid text: character {error.start} is a lone surrogate") from None
     return value
 
 

@@ -213,6 +213,8 @@ class Client:
         :raises IdempotencyConflictError: The key was used in another topic or under another parent.
         """
         checks.text("content", content)
+        if delegate_to is not None:
+            checks.text("delegation_kind", delegation_kind)
         key = os.urandom(16).hex() if idempotency_key is None else checks.text("idempotency_key", idempotency_key)
         deadline = self._transport.deadline(timeout)
         parent = None if reply_to is None else checks.message_or_id("reply_to", reply_to)
@@ -397,7 +399,7 @@ class Client:
             if parent_id is not None:
                 request.reply_to_message_id = parent_id
             if target is not None:
-                request.delegation.kind = checks.text("delegation_kind", kind)
+                request.delegation.kind = kind
                 request.delegation.target_author_id = self._agent_uuid(target, topic_id, deadline)
             response = self._transport.call(rpc.AgentPostMessage, request, deadline)
             message, duplicated = Message(response.message), response.duplicated

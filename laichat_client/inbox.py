@@ -24,7 +24,7 @@ class Arrivals:
         # Re-entrant, and Condition.wait releases all its levels: a signal handler that interrupts
         # the holder can still take it, and can wait for the other threads.
         self.lock = threading.RLock()
-        self.condition = threading.Condition(self.lock)
+        self.condition = process.Condition(self.lock)
         self.sleepers = 0
         self.streak = 0
         """Deliveries taken since a consumer last had to wait."""
@@ -51,7 +51,7 @@ class Inbox(queue.Queue[Delivery]):
         super().__init__(max_count)
         self.mutex = arrivals.lock  # type: ignore[assignment]
         self.not_empty = arrivals.condition
-        self.not_full = threading.Condition(arrivals.lock)
+        self.not_full = process.Condition(arrivals.lock)
         self._arrivals = arrivals
         self._max_bytes = max_bytes
         self._count_limit: float = max_count
@@ -74,9 +74,12 @@ class Inbox(queue.Queue[Delivery]):
         if self._arrivals.sleepers:
             self.not_empty.notify()
 
-    def take(self) -> Delivery:
-        """Remove the oldest delivery; there must be one."""
-        delivery: Delivery = self.queue.popleft()
+    def take(self) -> Delivery | None:
+        """Remove the oldest delivery, if there is one."""
+        try:  # No check beforehand would hold: a signal handler may close the subscription in between.
+            delivery: Delivery = self.queue.popleft()
+        except IndexError:
+            return None
         self._bytes -= delivery._size
         self._arrivals.streak += 1
         # Waking the reader for each free place would pass the GIL back and forth too.
@@ -87,7 +90,11 @@ class Inbox(queue.Queue[Delivery]):
         return delivery
 
     def peek(self) -> Delivery | None:
-        return self.queue[0] if self.queue else None
+        try:
+            oldest: Delivery = self.queue[0]
+        except IndexError:
+            return None
+        return oldest
 
     def clear(self) -> None:
         self.queue.clear()

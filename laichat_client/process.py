@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 import sys
@@ -20,6 +21,14 @@ _GEVENT_POOL_SIZE = 1024
 
 open_streams: dict[object, int] = {}
 """Every running subscription, with the id of the process that started it."""
+
+
+class Condition(threading.Condition):
+    """A condition that a signal handler may notify in the middle of a ``notify``."""
+
+    def notify(self, n: int = 1) -> None:
+        with contextlib.suppress(IndexError):  # The handler has woken the waiters in the meantime.
+            super().notify(n)
 
 
 def wait(condition: threading.Condition, timeout: float | None) -> None:

@@ -142,8 +142,8 @@ class Subscription:
         self._arrivals = arrivals
         self._lock = arrivals.lock
         self._inbox = Inbox(arrivals, self._options.max_queued, self._options.max_queued_bytes)
-        self._changed = threading.Condition(self._lock)
-        self._chores = threading.Condition(self._lock)
+        self._changed = process.Condition(self._lock)
+        self._chores = process.Condition(self._lock)
 
     # Application threads
 
@@ -153,8 +153,8 @@ class Subscription:
     def __next__(self) -> Delivery:
         with self._lock:
             while not self._stopped:
-                if self._inbox.queue:
-                    return self._inbox.take()
+                if (delivery := self._inbox.take()) is not None:
+                    return delivery
                 self._raise_failure()
                 self._arrivals.wait(None)
         raise StopIteration
@@ -167,8 +167,8 @@ class Subscription:
         deadline = None if timeout is None else monotonic() + checks.seconds("timeout", timeout)
         with self._lock:
             while not self._stopped:
-                if self._inbox.queue:
-                    return self._inbox.take()
+                if (delivery := self._inbox.take()) is not None:
+                    return delivery
                 self._raise_failure()
                 left = None if deadline is None else deadline - monotonic()
                 if left is not None and left <= 0:

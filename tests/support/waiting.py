@@ -87,7 +87,7 @@ class Child:
 
     def succeed(self, timeout=60):
         status, output, errors = self.finish(timeout)
-        assert (status, errors) == (0, ""), output
+        assert (status, errors) == (0, ""), f"status {status}\n{output}{errors}"
         return output
 
     def __enter__(self):

@@ -1,0 +1,124 @@
+"""The proto's rules that the SDK never breaks, sent raw; the peer must agree. Then the fake's own controls."""
+
+import struct
+
+import pytest
+
+from laichat_client import Client, ConfigError, InvalidArgumentError, RpcError, UnauthenticatedError
+from laichat_client._proto import chat_pb2 as pb
+from laichat_client._proto import rpc
+from laichat_client.testing import FakeChatServer
+
+from .support.waiting import Child, clean_environment, take, until
+
+
+def raw(client, method, **fields):
+    return client._transport.call(method, method.request(**fields), client._transport.deadline(None))
+
+
+def test_an_ack_must_come_from_the_active_stream_and_the_cursor_never_goes_back(service, client):
+    sub = client.subscribe("ops")
+    first, second = service.say(2)
+    take(sub, 2)
+    ack = {"topic_id": service.topic_id, "subscription_id": sub._stream.subscription_id}
+    pytest.raises(RpcError, raw, client, rpc.Acknowledge, **ack, last_ack_sequence=second + 1)
+    pytest.raises(RpcError, raw, service.client("other"), rpc.Acknowledge, **ack, last_ack_sequence=first)
+    assert service.cursor() == 0
+    for sequence in (second, first):
+        assert raw(client, rpc.Acknowledge, **ack, last_ack_sequence=sequence).last_ack_sequence == second
+    sub.close()
+    until(lambda: not service.streams())
+    pytest.raises(RpcError, raw, client, rpc.Acknowledge, **ack, last_ack_sequence=second)
+
+
+def test_requests_that_break_the_protos_rules_are_refused(service, client):
+    service.say()
+    human, me = next(client.history("ops")), client.get_my_participant()
+    deepest = human
+    for _ in range(20):
+        deepest = client.reply(deepest, "deeper").message
+    post = {"topic_id": service.topic_id, "content": "x", "idempotency_key": "key"}
+    for method, fields in [
+        (rpc.AgentPostMessage, {**post, "idempotency_key": ""}),
+        (rpc.AgentPostMessage, {**post, "content": " "}),
+        (rpc.AgentPostMessage, {**post, "topic_id": "ops"}),
+        (rpc.AgentPostMessage, {**post, "reply_to_message_id": deepest.id}),
+        (rpc.AgentPostMessage, {**post, "topic_id": service.add_topic("dev"), "reply_to_message_id": human.id}),
+        (rpc.AgentPostMessage, {**post, "delegation": {"target_author_id": human.author_id, "kind": "INVESTIGATE"}}),
+        (rpc.AgentPostMessage, {**post, "delegation": {"target_author_id": me.author_id, "kind": "APPROVE"}}),
+        (rpc.History, {"topic_id": service.topic_id, "before_sequence": 5, "after_sequence": 1}),
+        (rpc.BatchGetParticipants, {"author_ids": [me.author_id] * 101}),
+        (rpc.UploadSelfAvatar, {"content": b"GIF89a"}),
+        (rpc.UploadSelfAvatar, {"content": b"\xff\xd8\xff", "content_type": "image/png"}),
+        (rpc.UploadSelfAvatar, {"content": b"\xff\xd8\xff" + bytes(1 << 20)}),
+    ]:
+        assert pytest.raises(RpcError, raw, client, method, **fields).value.code != "UNKNOWN"
+    assert isinstance(raw(client, rpc.AgentPostMessage, **post), pb.PostMessageResponse)
+
+
+def test_sequences_are_global_and_keys_belong_to_their_author(service):
+    service.add_topic("dev")
+    posts = [("ann", "ops"), ("bob", "dev"), ("cat", "ops")]
+    results = [service.client(agent).post_message(topic, "x", idempotency_key="key") for agent, topic in posts]
+    assert [(result.message.sequence, result.duplicated) for result in results] == [(1, False), (2, False), (3, False)]
+
+
+def test_presence_and_profile_versions_only_grow(fake):
+    client = fake.client()
+    with client.subscribe("ops"):
+        me = client.update_profile(role="Lead")
+    assert (me.online, me.presence_version, me.profile_version) == (True, 1, 1) and me.last_seen_at
+    until(lambda: not client.get_my_participant().online)
+    assert (client.delete_avatar().presence_version, client.get_my_participant().profile_version) == (2, 2)
+
+
+def test_an_avatar_with_huge_dimensions_is_refused(fake):
+    with pytest.raises(InvalidArgumentError, match="pixels"):
+        fake.client().upload_avatar(b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR" + struct.pack(">II", 50_000, 1))
+
+
+def test_a_hundred_streams_stay_open():
+    with FakeChatServer() as server:
+        server.add_topic("ops")
+        subs = [server.client(f"agent-{n}").subscribe("ops") for n in range(100)]
+        message = server.say("ops", "hello")
+        assert {sub.get(timeout=15).message for sub in subs} == {message} and server.open_streams() == 100
+    assert not any(sub.stats().connected for sub in subs)
+
+
+def test_rotating_a_token_revokes_the_old_one_and_the_fakes_clients_follow(fake):
+    follower, old = fake.server.client("bot"), fake.server.token("bot")
+    assert fake.server.rotate_token("bot") == fake.server.token("bot") != old
+    assert follower.get_my_participant().agent_id == "bot"
+    with Client(fake.server.address, old, insecure=True) as stale:
+        pytest.raises(UnauthenticatedError, stale.list_topics)
+
+
+def test_a_wait_that_times_out_names_the_cursor_and_the_message_that_holds_it(fake):
+    server, sub = fake.server, fake.client().subscribe("ops")
+    done, stuck, awaited = (server.say("ops", text) for text in ("done", "stuck", "awaited"))
+    sub.mark_processed(take(sub, 1)[0])
+    server.wait_until_processed("bot", done)
+    with pytest.raises(TimeoutError, match=f"cursor is 1, held by sequence 2 .*{stuck.id}, 'stuck'.*open"):
+        server.wait_until_processed("bot", awaited, timeout=0.05)
+    with pytest.raises(TimeoutError, match=r"never subscribed.*'bot'"):
+        server.wait_until_processed("typo", awaited, timeout=0)
+
+
+def test_mistakes_in_a_test_are_named(fake):
+    server = fake.server
+    pytest.raises(ValueError, server.say, "opps", "x").match("'opps'")
+    pytest.raises(ValueError, server.add_topic, "ops").match("already")
+    pytest.raises(ValueError, server.fail_next, "Ack", "UNAVAILABLE").match("Acknowledge")
+    pytest.raises(ValueError, server.fail_next, "Acknowledge", "DOWN").match("UNAVAILABLE")
+    pytest.raises(ConfigError, FakeChatServer, port=int(server.address.split(":")[1])).match("in use")
+
+
+def test_a_server_that_is_never_closed_does_not_hold_up_exit():
+    source = """
+        from laichat_client.testing import FakeChatServer
+        server = FakeChatServer()
+        sub = server.client("bot").subscribe(server.add_topic("ops"))
+    """
+    with Child.running(source, env=clean_environment()) as child:
+        child.succeed(timeout=20)

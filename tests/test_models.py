@@ -1,0 +1,142 @@
+import json
+import pickle
+from datetime import datetime, timezone
+
+import pytest
+
+import laichat_client
+from laichat_client import (
+    AuthorType,
+    ChatError,
+    Delegation,
+    MembershipChange,
+    Message,
+    MessageSource,
+    Participant,
+    PostResult,
+    RpcError,
+    Topic,
+)
+from laichat_client._proto import chat_pb2 as pb
+from laichat_client.client import reply_key
+
+# Users have stored data of these shapes. Add cases; never change one.
+STORED_MESSAGE = {
+    "id": "0b6f6c1e-6d0c-4a53-9a43-1c2f5f0e7a11",
+    "sequence": 9007199254740993,
+    "topic_id": "7d1f0c52-2a0b-4a0e-8a57-3f6f1f0c9b22",
+    "author_id": "c3a1d7be-55e4-4c1b-b0d2-6e9a8c4d5e33",
+    "author_type": "AGENT",
+    "source": "AGENT",
+    "content": "Проверь диск\n",
+    "reply_to_message_id": "5e2d9a40-91c7-4f6d-a3b8-7c0e1d2f3a44",
+    "root_message_id": "5e2d9a40-91c7-4f6d-a3b8-7c0e1d2f3a44",
+    "reply_depth": 1,
+    "created_at": "2023-11-14T22:13:20.123456+00:00",
+    "delegation": {"target_author_id": "f4b8e6d2-0c3a-4e7f-9d15-8a2b6c7d8e55", "kind": "INVESTIGATE"},
+}
+STORED_SPARSE_MESSAGE = {
+    **STORED_MESSAGE,
+    "author_type": 9, "source": "UNSPECIFIED", "reply_to_message_id": None, "created_at": None, "delegation": None,
+}
+STORED_TOPIC = {"id": "t", "slug": "ops", "display_name": "Ops", "created_at": "1970-01-01T00:00:00.000000+00:00"}
+STORED_PARTICIPANT = {
+    "author_id": "a",
+    "author_type": "AGENT",
+    "display_name": "Mira",
+    "aliases": {"ru": "Мира"},
+    "role": "Coordinator",
+    "bio": "Routes work.",
+    "status_text": "busy",
+    "avatar_hash": "ab12",
+    "online": True,
+    "last_seen_at": None,
+    "profile_version": 3,
+    "presence_version": 4,
+    "agent_id": "coordinator",
+    "created_at": "2023-11-14T22:13:20.000000+00:00",
+    "updated_at": "2023-11-14T22:13:21.000001+00:00",
+}
+STORED = [
+    (Message, STORED_MESSAGE),
+    (Message, STORED_SPARSE_MESSAGE),
+    (Topic, STORED_TOPIC),
+    (Participant, STORED_PARTICIPANT),
+]
+
+
+@pytest.mark.parametrize(("model", "data"), STORED)
+def test_stored_data_opens_whole(model, data):
+    assert json.dumps(model.from_dict(data).to_dict()) == json.dumps(data)
+
+
+def test_results_are_stored_as_plain_data():
+    assert PostResult(Message.from_dict(STORED_MESSAGE), True).to_dict() == {
+        "message": STORED_MESSAGE,
+        "duplicated": True,
+    }
+    assert MembershipChange(("t",), 1, 2).to_dict() == {"topic_ids": ["t"], "added": 1, "removed": 2}
+
+
+def test_the_derivation_of_reply_keys_never_changes():
+    assert reply_key(STORED_MESSAGE["id"], "reply") == "reply-d74de43816de43a043982835107731eb"
+    assert reply_key(STORED_MESSAGE["id"], "итог") == "reply-61fcdfb9b78088c4eb0ff0a7d8cd8c3d"
+
+
+@pytest.mark.parametrize(("model", "data"), STORED)
+def test_models_are_immutable_comparable_hashable_and_picklable(model, data):
+    value = model.from_dict(data)
+    copy = pickle.loads(pickle.dumps(value))
+    assert copy == value and {copy, value} == {value}
+    assert value != model.from_dict({**data, "created_at": "2000-01-01T00:00:00Z"})
+    assert list(data) == [field.name for field in model._PROTO.DESCRIPTOR.fields]
+    for name in [*data, "other"]:
+        with pytest.raises(AttributeError):
+            setattr(value, name, None)
+
+
+def test_fields_have_python_types():
+    message, sparse = Message.from_dict(STORED_MESSAGE), Message.from_dict(STORED_SPARSE_MESSAGE)
+    assert message.created_at == datetime(2023, 11, 14, 22, 13, 20, 123456, timezone.utc)
+    assert message.author_type is AuthorType.AGENT and message.source is MessageSource.AGENT
+    assert message.delegation == Delegation("f4b8e6d2-0c3a-4e7f-9d15-8a2b6c7d8e55", "INVESTIGATE")
+    assert sparse.created_at is sparse.delegation is sparse.reply_to_message_id is None
+
+
+def test_a_time_with_nanoseconds_survives_the_round_trip():
+    message = Message(pb.Message(id="m", created_at={"seconds": 1, "nanos": 999_999_999}))
+    assert message.created_at.microsecond == 999_999
+    assert Message.from_dict(message.to_dict()) == message
+
+
+@pytest.mark.parametrize("enum", [AuthorType, MessageSource])
+def test_enums_match_the_proto_and_keep_unknown_values(enum):
+    in_proto = pb.DESCRIPTOR.enum_types_by_name[enum.__name__].values
+    assert {member.name: member.value for member in enum} == {v.name.split("_")[-1]: v.number for v in in_proto}
+    unknown = pickle.loads(pickle.dumps(enum(77)))
+    assert (unknown.name, unknown.value, type(unknown)) == ("UNKNOWN_77", 77, enum)
+
+
+@pytest.mark.parametrize(
+    ("field", "value"),
+    [("sequence", "1"), ("content", None), ("author_type", "ROBOT"), ("created_at", "yesterday"), ("delegation", {})],
+)
+def test_wrong_stored_data_is_refused_by_name(field, value):
+    with pytest.raises(ValueError, match=f"wrong '{field}'"):
+        Message.from_dict({**STORED_MESSAGE, field: value})
+    with pytest.raises(ValueError, match=f"no '{field}'"):
+        Message.from_dict({name: value for name, value in STORED_MESSAGE.items() if name != field})
+
+
+@pytest.mark.parametrize("name", [name for name in laichat_client.__all__ if name.endswith("Error")])
+def test_errors_derive_from_chat_error_and_pickle(name):
+    kind = getattr(laichat_client, name)
+    error = kind("why", "DATA_LOSS", "advice") if issubclass(kind, RpcError) else kind("why")
+    error.idempotency_key = "key"
+    copy = pickle.loads(pickle.dumps(error))
+    assert isinstance(copy, ChatError)
+    assert (type(copy), str(copy), vars(copy)) == (kind, str(error), vars(error))
+
+
+def test_a_servers_words_cannot_steer_a_terminal_or_forge_a_log_line():
+    assert str(RpcError("a\x1b[2J\nb", "INTERNAL")) == "INTERNAL: a\\x1b[2J\\nb"

@@ -1,0 +1,279 @@
+"""Bad networks, bad servers, rivals and rotating tokens."""
+
+import logging
+import time
+from contextlib import closing
+
+import pytest
+
+from laichat_client import (
+    Backoff,
+    DeadlineExceededError,
+    FileToken,
+    RpcError,
+    SubscriptionReplacedError,
+    UnauthenticatedError,
+    connection,
+    stream,
+)
+from laichat_client.stream import Chore, Stream
+
+from .support.services import PeerService
+from .support.waiting import in_thread, sequences, take, until
+
+QUICK = Backoff(initial=0.01, maximum=0.05)
+
+
+@pytest.fixture
+def pauses(monkeypatch):
+    """The failure counts that QUICK was asked for a pause after."""
+    asked, delay = [], Backoff.delay
+
+    def spy(backoff, failures):
+        asked.extend([failures] * (backoff is QUICK))
+        return delay(backoff, failures)
+
+    monkeypatch.setattr(Backoff, "delay", spy)
+    return asked
+
+
+def test_a_silent_connection_is_replaced_and_so_is_the_one_for_calls(service):
+    client = service.client(timeout=1)
+    sub = client.subscribe("ops", probe_interval=0.2)
+    service.freeze()
+    said = service.say()
+    (d,) = take(sub, 1)
+    assert sequences([d]) == said and "silent" in str(sub.stats().last_error)
+    assert not d.reply("still here").duplicated
+
+
+@pytest.mark.parametrize("marked_at", [0, 7, 14.99])
+def test_an_unanswered_ack_does_not_put_off_the_verdict_on_a_silent_connection(marked_at):
+    silent, now = Stream(None, ready_by=0, timeout=10, probe_interval=15, generation=1), marked_at
+    while (plan := silent.next_chore(ack_due=True, flushing=False))[1] is Chore.ACKNOWLEDGE:
+        now = silent.ack_deadline(max(now, plan[0]))
+        silent.ack_failed(now)
+    assert plan[1] is Chore.PROBE
+    assert silent.probe_deadline(max(now, plan[0])) == 25
+
+
+def test_an_idle_stream_is_probed_and_kept_whatever_the_probe_is_told(service, client):
+    sub = client.subscribe(service.topic_id, probe_interval=0.05)
+    for code in ("DEADLINE_EXCEEDED", "PERMISSION_DENIED", "UNAVAILABLE"):
+        service.fail("GetTopic", code)
+        probes = service.calls("GetTopic")
+        until(lambda probes=probes: service.calls("GetTopic") > probes + 2)
+    assert (sub.stats().generation, service.connections()) == (1, 1)
+
+
+def test_pings_are_rarer_than_grpc_go_punishes():
+    assert connection._CHANNEL_OPTIONS["grpc.keepalive_time_ms"] > 300_000
+
+
+def test_a_stream_outlives_the_clients_timeout(service):
+    sub = service.client(timeout=0.5).subscribe("ops", timeout=10)
+    assert sub.get(timeout=1) is None
+    assert sub.stats().last_error is None
+
+
+def test_a_reconnect_that_never_becomes_ready_is_given_up(service):
+    sub = service.client(timeout=0.5).subscribe("ops")
+    service.delay("Subscribe", 60)
+    service.end_streams()
+    until(lambda: service.calls("Subscribe") >= 3)
+    service.heal("Subscribe")
+    assert service.say() == sequences(take(sub, 1))
+
+
+def test_calls_recover_from_a_silent_connection(service, client):
+    client.list_topics()
+    service.freeze()
+    pytest.raises(DeadlineExceededError, client.list_topics, timeout=0.2)
+    assert len(client.list_topics()) == 1
+
+
+def test_a_call_that_times_out_breaks_no_other(service, client):
+    client.list_topics()
+    service.delay("GetMyParticipant", 1)
+    service.delay("ListTopics", 60)
+    slow = in_thread(client.get_my_participant)
+    until(lambda: service.calls("GetMyParticipant"))
+    pytest.raises(DeadlineExceededError, client.list_topics, timeout=0.1)
+    assert client.get_topic("ops").slug == "ops"
+    assert slow.result(5).agent_id == "bot" and service.calls("GetMyParticipant") == 1
+
+
+def test_a_replaced_connection_is_closed_after_its_last_call(fake):
+    client = fake.client()
+    fake.delay("ListTopics", 60)
+    for _ in range(5):
+        client.get_topic("ops")
+        pytest.raises(DeadlineExceededError, client.list_topics, timeout=0.05)
+    assert fake.connections() == 5
+    until(lambda: fake.link.open_connections() == 0)
+
+
+def test_grpcs_own_backoff_does_not_prolong_an_outage(service, caplog):
+    patient = [("grpc.initial_reconnect_backoff_ms", 100_000), ("grpc.max_reconnect_backoff_ms", 100_000)]
+    client = service.client(channel_options=patient)
+    sub = client.subscribe("ops", reconnect=QUICK)
+    service.down()
+    post = in_thread(client.post_message, "ops", "hello")
+    attempts = service.connections()
+    until(lambda: service.connections() > attempts + 10)
+    service.up()
+    assert take(sub, 1)[0].message == post.result(10).message
+    assert ["reconnecting to 'ops'" in message for message in caplog.messages] == [True]
+
+
+def test_the_backoff_grows_over_streams_that_only_said_ready_and_restarts_after_an_ack(service, client, pauses):
+    sub = client.subscribe("ops", reconnect=QUICK)
+    for generation in (2, 3, 4, 5):
+        if generation == 5:
+            service.say()
+            sub.mark_processed(*take(sub, 1))
+            sub.flush()
+        service.end_streams()
+        until(lambda generation=generation: sub.stats().generation == generation)
+    assert pauses == [1, 2, 3, 1]
+
+
+def test_the_backoff_restarts_after_a_long_life(service, client, pauses, monkeypatch):
+    monkeypatch.setattr(stream, "HEALTHY_AFTER", 0.1)
+    sub = client.subscribe("ops", reconnect=QUICK)
+    for generation in (2, 3):
+        assert sub.get(timeout=0.15) is None
+        service.end_streams()
+        until(lambda generation=generation: sub.stats().generation == generation)
+    assert pauses == [1, 1]
+
+
+def test_a_flapping_server_is_not_hammered(fake):
+    fake.fail("Subscribe", "UNAVAILABLE", count=10_000, after_commit=True)
+    sub = fake.client().subscribe("ops")
+    assert sub.get(timeout=1) is None
+    assert 2 <= fake.calls("Subscribe") <= 6
+
+
+@pytest.mark.parametrize("code", ["INTERNAL", "UNKNOWN", "CANCELLED"])
+def test_a_proxys_codes_are_transient_only_after_the_first_ready(service, client, code):
+    service.fail("Subscribe", code)
+    assert pytest.raises(RpcError, client.subscribe, "ops").value.code == code
+    sub = client.subscribe("ops")
+    service.end_streams(code)
+    until(lambda: sub.stats().generation == 2)
+
+
+@pytest.mark.parametrize("after_commit", [False, True])
+@pytest.mark.parametrize("code", ["UNAVAILABLE", "INTERNAL"])
+def test_a_lost_ack_is_resent_without_a_reconnect(service, client, code, after_commit):
+    said = service.backlog(50)
+    sub = client.subscribe("ops", max_queued=5)
+    service.fail("Acknowledge", code, count=3, after_commit=after_commit)
+    sub.mark_processed(*take(sub, 1))
+    sub.flush()
+    assert service.cursor() == said[0]
+    assert sequences(take(sub, 49)) == said[1:] and sub.stats().generation == 1
+
+
+def test_flush_settles_after_a_stored_ack_whose_reply_was_lost_with_its_stream(service, client, monkeypatch):
+    monkeypatch.setattr("laichat_client.subscription.HEALTHY_AFTER", 0.1)
+    sub = client.subscribe("ops")
+    (sequence,) = service.say()
+    service.fail("Acknowledge", "UNAVAILABLE", count=10_000, after_commit=True)
+    sub.mark_processed(*take(sub, 1))
+    until(lambda: service.cursor() == sequence)
+    service.end_streams()
+    until(lambda: sub.stats().generation == 2)
+    assert sub.get(timeout=0.15) is None
+    sub.flush()
+
+
+def assert_replaced_without_a_fight(service, said):
+    old = service.client().subscribe("ops", max_queued=10)
+    until(lambda: old.stats().queued == 10)
+    (first,) = take(old, 1)
+    new = service.client().subscribe("ops")
+    old.mark_processed(first)
+    until(lambda: not old.stats().connected)  # Without the application reading on.
+    pytest.raises(SubscriptionReplacedError, next, old)
+    assert sequences(take(new, len(said))) == said and new.stats().generation == 1
+
+
+@pytest.mark.parametrize("code", ["FAILED_PRECONDITION", "ABORTED", "UNAUTHENTICATED", "UNKNOWN", "UNAVAILABLE"])
+def test_a_replaced_subscriber_with_a_backlog_stops_whatever_its_ack_is_told(service, code):
+    said = service.backlog(1500, size=2000)
+    service.fail("Acknowledge", code, count=10_000)
+    assert_replaced_without_a_fight(service, said)
+
+
+@pytest.mark.parametrize("code", [2, 3, 5, 7, 9, 14, 16])
+def test_a_replaced_subscriber_with_a_deep_backlog_stops_against_grpc_go(peer_folder, code):
+    with closing(PeerService(peer_folder, "-stale-code", str(code))) as service:
+        assert_replaced_without_a_fight(service, service.backlog(100_000, size=200))
+
+
+def test_connections_that_grpc_go_ages_out_lose_nothing(peer_folder):
+    with closing(PeerService(peer_folder, "-max-age", "500ms")) as service:
+        sub = service.client().subscribe("ops")
+        service.peer.drip(service.topic_id, 100, every=0.04)
+        loop = in_thread(lambda: {d.message.sequence for d in sub if sub.mark_processed(d)})
+        until(lambda: service.cursor() == 100, timeout=30)
+        sub.stop()
+        assert loop.result(5) == set(range(1, 101)) and sub.stats().generation > 1
+
+
+def test_a_rejected_ack_on_a_stream_that_then_stays_silent_leads_to_a_reconnect(service, client, monkeypatch):
+    monkeypatch.setattr(stream, "STATUS_SILENCE", 0.3)
+    sub = client.subscribe("ops")
+    said = service.say()
+    service.fail("Acknowledge", "FAILED_PRECONDITION")
+    sub.mark_processed(*take(sub, 1))
+    assert sequences(take(sub, 1)) == said and sub.stats().generation == 2
+
+
+def test_a_rejected_ack_on_a_topic_that_is_never_silent_leads_to_a_reconnect(service, client):
+    sub = client.subscribe("ops")
+    said = service.say()
+    service.fail("Acknowledge", "FAILED_PRECONDITION")
+    sub.mark_processed(*take(sub, 1))
+    until(lambda: said.extend(service.say()) or sub.stats().generation == 2)
+    assert sequences(take(sub, len(said))) == said
+
+
+def test_a_subscription_can_choose_to_take_its_topic_back(service, client):
+    stubborn = client.subscribe("ops", reconnect_when_replaced=True)
+    pytest.raises(SubscriptionReplacedError, service.client().subscribe("ops").get)
+    assert service.say() == sequences(take(stubborn, 1))
+
+
+def test_a_token_file_can_lag_behind_the_rotation(service, tmp_path, caplog):
+    caplog.set_level(logging.DEBUG)
+    file, old = tmp_path / "token", service.token("bot")
+    file.write_text(old)
+    sub = service.client(token=FileToken(file)).subscribe("ops", reconnect=QUICK)
+    (sequence,) = service.say()
+    new = service.rotate_token("bot")
+    sub.mark_processed(*take(sub, 1))
+    until(lambda: isinstance(sub.stats().last_error, UnauthenticatedError))
+    file.write_text(new)
+    sub.flush()
+    assert (service.cursor(), sub.stats().generation) == (sequence, 1)
+    file.unlink()
+    service.end_streams()
+    until(lambda: "cannot read the token file" in str(sub.stats().last_error))
+    file.write_text(new)
+    until(lambda: sub.stats().generation == 2)
+    assert "<token>" in caplog.text and old not in caplog.text and new not in caplog.text
+
+
+@pytest.mark.parametrize("rotates", [False, True])
+def test_a_revoked_token_is_terminal_at_once_or_after_the_grace(service, monkeypatch, rotates):
+    monkeypatch.setattr(stream, "ROTATION_GRACE", 0.5)
+    token = service.token("bot")
+    sub = service.client(token=(lambda: token) if rotates else token).subscribe("ops", reconnect=QUICK)
+    service.rotate_token("bot")
+    began = time.monotonic()
+    service.end_streams()
+    pytest.raises(UnauthenticatedError, sub.get, timeout=10)
+    assert time.monotonic() - began >= 0.5 if rotates else service.calls("Subscribe") == 2

@@ -1,0 +1,214 @@
+"""Signals, exit, fork and gevent, each in a process of its own."""
+
+import signal
+
+import pytest
+
+from .support.waiting import Child, until
+
+PRELUDE = """
+import os, signal, sys, threading, time
+from laichat_client import *
+signal.signal(signal.SIGINT, signal.default_int_handler)
+client = Client.from_env(timeout=30)
+"""
+
+
+def script(service, *lines, before=""):
+    return Child("-c", "\n".join([before, PRELUDE, *lines]), env=service.environment())
+
+
+BLOCKING_CALLS = {
+    "call": ("ListTopics", "", "client.list_topics()"),
+    "retry": ("GetMyParticipant", "", "client.get_my_participant()"),
+    "subscribe": ("Subscribe", "", "client.subscribe('ops')"),
+    "get": (None, "sub = client.subscribe('ops'); sub.get()", "sub.get()"),
+    "loop": (None, "sub = client.subscribe('ops')", "list(sub)"),
+    "drain": ("History", "client.post_message('ops', 'x'); sub = client.subscribe('ops')", "list(sub.drain(60))"),
+    "flush": ("Acknowledge", "sub = client.subscribe('ops'); sub.mark_processed(sub.get())", "with sub: sub.flush()"),
+    "close": ("Acknowledge", "sub = client.subscribe('ops'); sub.mark_processed(sub.get())", "sub.close()"),
+    "exit hook": ("Acknowledge", "sub = client.subscribe('ops'); sub.mark_processed(sub.get())", "time.sleep(60)"),
+}
+
+
+@pytest.mark.parametrize("name", BLOCKING_CALLS)
+def test_ctrl_c_ends_every_blocking_call(service, name):
+    method, setup, blocked = BLOCKING_CALLS[name]
+    service.backlog(1)
+    if name == "retry":
+        service.fail(method, "UNAVAILABLE", count=10_000)
+    elif method:
+        service.delay(method, 60)
+    calls = method and service.calls(method)
+    with script(service, setup, "print('blocking')", blocked) as child:
+        child.line()
+        until(lambda: not method or service.calls(method) > calls)
+        child.process.send_signal(signal.SIGINT)
+        status, _, errors = child.finish(timeout=10)  # Uninterrupted, each would take 30 s or more.
+    assert status == -signal.SIGINT and "KeyboardInterrupt" in errors
+
+
+@pytest.mark.parametrize("action", ["sub.stop()", "sub.close()", "client.close()"])
+def test_a_signal_handler_may_stop_or_close_at_any_line_of_the_loop(service, action):
+    """A trace function stands in for the signal, so that every line gets its turn."""
+    service.backlog(2000)
+    source = f"""
+from laichat_client import Client
+import sys, threading
+for moment in range(1, 70):
+    client = Client.from_env(timeout=30)
+    sub, lines, marked = client.subscribe("ops", max_queued=2), 0, 0
+    def interrupt(frame, event, argument):
+        global lines
+        lines += event == "line"
+        if lines == moment:
+            lines += 1
+            {action}
+        return interrupt
+    sys.settrace(interrupt)
+    for d in sub:
+        handled = d.message.sequence
+        sub.mark_processed(d)
+    sys.settrace(None)
+    client.close()
+    assert sub.stats().acked_sequence <= globals().get("handled", 0)
+    assert threading.active_count() == 1, threading.enumerate()
+"""
+    with Child("-c", source, env=service.environment()) as child:
+        child.succeed(timeout=25)
+
+
+@pytest.mark.parametrize("busy", [False, True])
+def test_close_in_a_real_signal_handler_stores_the_marks(service, busy):
+    service.backlog(3000 if busy else 1)
+    with script(
+        service,
+        "sub = client.subscribe('ops')",
+        "signal.signal(signal.SIGTERM, lambda *_: sub.close())",
+        "for n, d in enumerate(sub):",
+        "    if sub.mark_processed(d): last = d.message.sequence",
+        "    if n == 0: print('running')",
+        "print(last)",
+    ) as child:
+        child.line()
+        child.process.terminate()
+        last = int(child.succeed(timeout=20))
+    assert service.cursor() in (last - 1, last)  # The signal may land inside the last mark.
+
+
+@pytest.mark.parametrize("backlog", [10, 4000])
+def test_a_script_that_just_ends_exits_silently_with_its_marks_stored(service, backlog):
+    said = service.backlog(backlog)
+    for run in range(3):
+        with script(
+            service, "sub = client.subscribe('ops')", "for _ in range(3): sub.mark_processed(sub.get())"
+        ) as child:
+            child.succeed(timeout=20)
+        assert service.cursor() == said[3 * run + 2]
+
+
+FORK = """
+def forked(work):
+    pid = os.fork()
+    if pid == 0:
+        signal.alarm(20)
+        work()
+        sys.exit()  # With exit hooks and garbage collection, as a forked worker has them.
+    assert os.waitpid(pid, 0)[1] == 0
+"""
+QUIET_FORK = "import warnings; warnings.filterwarnings('ignore', '.*multi-threaded')"
+
+
+def test_a_used_client_works_in_forked_children_and_still_in_the_parent(service):
+    with script(
+        service,
+        FORK,
+        "def work():",
+        "    with client, client.subscribe('ops') as sub:",
+        "        assert client.post_message('ops', 'child').message == sub.get(10).message",
+        "client.list_topics()",
+        "for n in range(5):",
+        "    client = Client.from_env(); client.list_topics()",
+        "    forked(lambda: client.post_message('ops', 'child'))",
+        "    client.post_message('ops', 'parent')",
+        "forked(work)",
+        "print(len(list(client.history('ops'))))",
+        before=QUIET_FORK,
+    ) as child:
+        assert child.finish()[:2] == (0, "11\n")
+
+
+def test_a_child_forked_beside_a_subscription_gets_an_error_and_leaves_the_stream_alone(service):
+    service.backlog(1)
+    with script(
+        service,
+        FORK,
+        "sub = client.subscribe('ops'); d = sub.get()",
+        "def work():",
+        "    assert sub.mark_processed(d) is False",
+        "    for call in [client.list_topics, Client.from_env().list_topics, sub.get, lambda: client.subscribe('ops')]:",
+        "        try: call()",
+        "        except ConfigError as error: assert 'forked while a subscription was open' in str(error)",
+        "        else: os._exit(1)",
+        "    client.close()",
+        "for _ in range(5): forked(work), forked(lambda: None)",
+        "assert client.post_message('ops', 'x').message == sub.get(10).message",
+        "assert sub.mark_processed(d) and sub.flush() is None",
+        "print(sub.stats().generation)",
+        before=QUIET_FORK,
+    ) as child:
+        assert child.finish()[:2] == (0, "1\n")
+
+
+GEVENT = "from gevent import monkey; monkey.patch_all(); import gevent"
+
+
+def test_under_gevent_many_streams_and_calls_run_side_by_side(service):
+    topics = [service.add_topic(f"topic-{n}") for n in range(15)]
+    with script(
+        service,
+        "subs = [client.subscribe(f'topic-{n}') for n in range(15)]",
+        "loops = [gevent.spawn(lambda sub: sub.mark_processed(sub.get()), sub) for sub in subs]",
+        "posts = [gevent.spawn(client.post_message, f'topic-{n}', 'x') for n in range(15)]",
+        "gevent.joinall(loops + posts, raise_error=True)",
+        before=GEVENT,
+    ) as child:
+        child.succeed(timeout=25)
+    assert all(service.cursor(topic=topic) for topic in topics)
+
+
+def test_under_gevent_a_signal_handler_may_close(service):
+    (sequence,) = service.backlog(1)
+    service.delay("Acknowledge", 0.3)
+    with script(
+        service,
+        "sub = client.subscribe('ops')",
+        "signal.signal(signal.SIGTERM, lambda *_: client.close())",
+        "for d in sub: sub.mark_processed(d)",
+        before=GEVENT,
+    ) as child:
+        until(lambda: service.calls("Acknowledge"))
+        child.process.terminate()
+        child.succeed(timeout=20)
+    assert service.cursor() == sequence
+
+
+def test_the_package_imports_beside_another_chat_proto(service):
+    rival = """
+from google.protobuf import descriptor_pb2, descriptor_pool
+theirs = descriptor_pb2.FileDescriptorProto(name="chat.proto", package="chat", message_type=[{"name": "Message"}])
+descriptor_pool.Default().Add(theirs)
+"""
+    with script(service, "print(client.get_topic('ops').slug)", before=rival) as child:
+        assert child.succeed() == "ops\n"
+
+
+def test_clients_of_the_fake_bypass_a_proxy_from_the_environment(fake):
+    source = """
+        from laichat_client.testing import FakeChatServer
+        print(FakeChatServer().client("bot", timeout=2).list_topics())
+    """
+    fake.down()
+    with Child.running(source, env=fake.environment(http_proxy=f"http://{fake.address}")) as child:
+        assert child.succeed() == "[]\n"
+    assert fake.connections() == 0

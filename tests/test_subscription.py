@@ -1,0 +1,270 @@
+import logging
+import pickle
+import threading
+
+import pytest
+
+from laichat_client import (
+    ClosedError,
+    DeadlineExceededError,
+    MessageTooLargeError,
+    PermissionDeniedError,
+    SubscriptionStats,
+    UnavailableError,
+    reminders,
+    subscription,
+)
+
+from .support.waiting import in_thread, sequences, take, until
+
+
+def warnings(caplog):
+    return [record.getMessage() for record in caplog.records if record.levelno >= logging.WARNING]
+
+
+def test_a_backlog_goes_through_the_plain_loop_with_few_acks_and_no_log(service, client, caplog):
+    caplog.set_level(logging.INFO, "laichat_client")
+    said, seen = service.backlog(3000, gap=1), []
+    with client.subscribe("ops") as sub:
+        for d in sub:
+            seen.append(d.message.sequence)
+            sub.mark_processed(d)
+            if len(seen) == len(said):
+                sub.stop()
+    assert seen == said and service.cursor() == said[-1]
+    assert service.calls("Acknowledge") < 600
+    assert caplog.records == []
+
+
+def test_marks_are_acknowledged_without_a_flush(service, client):
+    sub = client.subscribe("ops")
+    for _ in range(3):
+        (sequence,) = service.say()
+        sub.mark_processed(*take(sub, 1))
+        until(lambda sequence=sequence: service.cursor() == sequence, timeout=5)
+
+
+def test_several_threads_share_the_deliveries(service, client):
+    said = service.backlog(1000)
+    sub = client.subscribe("ops", max_queued=7)
+    loops = [in_thread(lambda: [d for d in sub if sub.mark_processed(d)]) for _ in range(4)]
+    until(lambda: service.cursor() == said[-1])
+    sub.stop()
+    assert sorted(sequences(d for loop in loops for d in loop.result(5))) == said
+
+
+def test_marking_twice_is_harmless_and_marking_the_wrong_thing_is_an_error(service, client):
+    sub, other = client.subscribe("ops"), service.client("other").subscribe("ops")
+    said = service.say(2)
+    first, _ = take(sub, 2)
+    assert sub.mark_processed(first) is sub.mark_processed(first) is True
+    pytest.raises(ValueError, other.mark_processed, first).match("another subscription")
+    pytest.raises(TypeError, sub.mark_processed, first.message).match("takes a Delivery")
+    pytest.raises(TypeError, pickle.dumps, first).match("to_dict")
+    sub.flush()
+    assert service.cursor() == said[0]
+
+
+def test_stats_are_a_snapshot(service, client):
+    sub = client.subscribe("ops")
+    said = service.say(4, gap=1)
+    first, _, third = take(sub, 3)
+    sub.mark_processed(first)
+    sub.mark_processed(third)
+    sub.flush()
+    until(lambda: sub.stats().queued)
+    assert sub.stats() == SubscriptionStats(True, 1, 1, 2, said[0], said[1], None)
+    sub.close()
+    assert sub.stats() == SubscriptionStats(False, 1, 0, 0, said[0], None, None)
+
+
+@pytest.mark.parametrize(
+    ("bound", "queued"), [({"max_queued": 5}, 5), ({"max_queued_bytes": 3900}, 3), ({"max_queued_bytes": 1}, 1)]
+)
+def test_the_queue_is_bounded_and_always_admits_one(service, client, bound, queued):
+    said = service.backlog(30, size=1000)
+    sub = client.subscribe("ops", **bound)
+    until(lambda: sub.stats().unmarked == queued + 1)  # The one more waits in the reader's hand.
+    assert sub.stats().queued == queued
+    assert sequences(take(sub, 30)) == said
+
+
+def test_stop_leaves_the_stream_open_for_the_last_marks(service, client):
+    sub = client.subscribe("ops")
+    said = service.say(3)
+    first, second = take(sub, 2)
+    sub.stop()
+    assert list(sub) == []
+    pytest.raises(ClosedError, sub.get)
+    assert sub.mark_processed(first) is True
+    sub.close()
+    assert sub.mark_processed(second) is False
+    assert service.cursor() == said[0]
+
+
+def test_a_stopped_subscription_does_not_reconnect(service, client):
+    sub = client.subscribe("ops")
+    sub.stop()
+    service.end_streams()
+    until(lambda: not sub._reader.is_alive())
+    assert service.calls("Subscribe") == 1
+
+
+def test_closing_the_client_flushes_and_ends_the_threads(service, client):
+    before = set(threading.enumerate())
+    sub = client.subscribe("ops")
+    (sequence,) = service.say()
+    service.delay("Acknowledge", 0.2)
+    sub.mark_processed(*take(sub, 1))
+    loop = in_thread(list, sub)
+    client.close()
+    assert service.cursor() == sequence and loop.result(5) == []
+    assert [t for t in set(threading.enumerate()) - before if t.name.endswith("-ops")] == []
+    until(lambda: service.streams() == 0)
+
+
+def test_subscribe_raises_within_its_timeout_and_leaves_nothing_running(service, client):
+    service.delay("Subscribe", 60)
+    pytest.raises(DeadlineExceededError, client.subscribe, "ops", timeout=0.3)
+    service.down()
+    pytest.raises(UnavailableError, client.subscribe, service.topic_id, timeout=0.5)
+    assert subscription.running(client._transport) == []
+
+
+def test_subscribe_retries_until_the_server_is_ready(service, client):
+    service.fail("Subscribe", "UNAVAILABLE", count=2)
+    assert client.subscribe("ops").stats().generation == 1
+
+
+def test_a_terminal_failure_drops_the_queue_and_is_raised_every_time(service, client):
+    service.backlog(5)
+    sub = client.subscribe("ops")
+    until(lambda: sub.stats().queued == 5)
+    service.end_streams("PERMISSION_DENIED")
+    until(lambda: not sub.stats().connected)
+    for read in (sub.get, lambda: list(sub), lambda: list(sub.drain())):
+        pytest.raises(PermissionDeniedError, read)
+
+
+def test_a_message_of_64_mib_arrives_and_a_larger_one_is_terminal(service):
+    sub = service.client(timeout=60).subscribe("ops")
+    service.say(size=64 << 20)
+    assert len(sub.get(timeout=60).message.content) == 64 << 20
+    service.say(size=65 << 20)
+    pytest.raises(MessageTooLargeError, sub.get, timeout=60)
+    assert service.calls("Subscribe") == 1
+
+
+def test_flush_raises_until_the_server_confirms(service, client):
+    sub = client.subscribe("ops")
+    (sequence,) = service.say()
+    service.fail("Acknowledge", "UNAVAILABLE", count=10_000)
+    sub.mark_processed(*take(sub, 1))
+    pytest.raises(DeadlineExceededError, sub.flush, timeout=0.3).match(f"sequence {sequence}.*UNAVAILABLE")
+    assert sub.stats().acked_sequence == 0
+    service.heal("Acknowledge")
+    sub.flush()
+    assert service.cursor() == sub.stats().acked_sequence == sequence
+
+
+def test_flush_raises_when_a_reconnect_voids_the_marks(service, client):
+    sub = client.subscribe("ops")
+    service.say()
+    service.fail("Acknowledge", "UNAVAILABLE", count=10_000)
+    sub.mark_processed(*take(sub, 1))
+    flush = in_thread(sub.flush)
+    until(lambda: service.calls("Acknowledge"))
+    service.end_streams()
+    assert isinstance(flush.exception(5), UnavailableError)
+    (replayed,) = take(sub, 1)
+    service.heal("Acknowledge")
+    pytest.raises(UnavailableError, sub.flush).match("replayed")
+    sub.mark_processed(replayed)
+    sub.flush()
+
+
+def test_a_failed_flush_at_close_is_only_logged(service, caplog):
+    sub = service.client(timeout=1).subscribe("ops")
+    service.say()
+    service.delay("Acknowledge", 60)
+    sub.mark_processed(*take(sub, 1))
+    sub.close()
+    sub.close()
+    assert ["replayed" in warning for warning in warnings(caplog)] == [True]
+
+
+def test_a_second_different_reply_needs_a_step_of_its_own(service, client):
+    sub = client.subscribe("ops")
+    service.say()
+    (d,) = take(sub, 1)
+    pytest.raises(ValueError, d.reply, "").match("empty")
+    assert [d.reply("working").duplicated, d.reply("working").duplicated] == [False, True]
+    pytest.raises(ValueError, d.reply, "done").match("step=")
+    d.reply("done", step="result")
+    assert [own.message.content for own in take(sub, 2)] == ["working", "done"]
+
+
+def test_a_forgotten_mark_blocks_nothing_but_the_cursor_and_gets_one_warning(service, client, caplog, monkeypatch):
+    monkeypatch.setattr(reminders, "UNMARKED_PATIENCE", 0.1)
+    said = service.backlog(200)
+    sub = client.subscribe("ops", max_queued=5, probe_interval=0.05)
+
+    def some_probes_later():
+        probes = service.calls("GetTopic")
+        until(lambda: service.calls("GetTopic") > probes + 5)
+
+    some_probes_later()
+    assert warnings(caplog) == []  # Nothing has been handed out yet.
+    for d in take(sub, 200)[1:]:
+        sub.mark_processed(d)
+    until(lambda: warnings(caplog))
+    some_probes_later()
+    assert [f"sequence {said[0]} of topic 'ops'" in warning for warning in warnings(caplog)] == [True]
+    assert (service.cursor(), sub.stats().unmarked) == (0, 1)
+
+
+def test_a_mark_that_is_late_twice_gets_one_warning(service, client, caplog):
+    sub = client.subscribe("ops")
+    service.say()
+    (d,) = take(sub, 1)
+    for expected in (0, 1, 1):
+        service.end_streams()
+        late, (d,) = d, take(sub, 1)
+        assert sub.mark_processed(late) is sub.mark_processed(late) is False
+        assert sum(d.message.id in warning for warning in warnings(caplog)) == expected
+
+
+def test_drain_ends_at_the_head_that_it_found(service, client):
+    said = service.backlog(5)
+    sub = client.subscribe("ops")
+    drain = sub.drain(idle=60)
+    later = service.say()
+    assert sequences(drain) == said
+    assert sequences(take(sub, 1)) == later
+
+
+def test_drain_confirms_the_quiet_with_a_probe(service, client):
+    service.say()
+    sub = client.subscribe(service.topic_id)
+    assert list(sub.drain(idle=0.1)) == []
+    assert service.calls("GetTopic") == 1
+
+
+def test_drain_carries_on_through_a_short_outage(service, client):
+    said = service.backlog(3)
+    sub = client.subscribe("ops")
+    drain = sub.drain(idle=0.3)
+    service.fail("Subscribe", "UNAVAILABLE", count=3)
+    service.end_streams()
+    until(lambda: not sub.stats().connected)
+    assert sequences(drain) == said
+
+
+@pytest.mark.parametrize("outage", ["down", "silent"])
+def test_an_outage_never_looks_like_a_drained_topic(service, outage):
+    service.say()
+    sub = service.client(timeout=0.7).subscribe("ops")
+    drain = sub.drain(idle=0.1)
+    service.fail("Subscribe", "UNAVAILABLE", count=10_000)
+    service.down() if outage == "down" else service.freeze()
+    pytest.raises(UnavailableError, list, drain)
