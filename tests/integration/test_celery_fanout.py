@@ -1,0 +1,126 @@
+import base64
+import json
+import os
+import signal
+import sys
+
+import pytest
+import redis
+
+from .programs import EXAMPLES, ask, assert_all_answered_once, free_port, installed
+
+POST = "AgentPostMessage"
+POOL_SIZE = 2
+
+
+class Cluster:
+    def __init__(self, fake, start):
+        self._fake, self._start = fake, start
+        port = free_port()
+        server = start(installed("redis-server"), "--bind", "127.0.0.1", "--port", port, "--save", "")
+        server.wait_for_log("Ready to accept connections")
+        self._url = f"redis://127.0.0.1:{port}"
+
+    def worker(self):
+        worker = self._start(
+            *(sys.executable, "-m", "celery", f"--workdir={EXAMPLES}", "--app=celery_fanout", "worker"),
+            *("--pool=prefork", f"--concurrency={POOL_SIZE}", "--loglevel=INFO", "--without-mingle"),
+            env=self._fake.environment(REDIS_URL=self._url),
+        )
+        worker.wait_for_log(" ready.")
+        return worker
+
+    def subscriber(self, patience=60):
+        environment = self._fake.environment(REDIS_URL=self._url, FANOUT_PATIENCE=patience)
+        subscriber = self._start(sys.executable, EXAMPLES / "celery_fanout.py", "ops", env=environment)
+        subscriber.wait_for_log("listening")
+        return subscriber
+
+    def queued_messages(self):
+        with redis.Redis.from_url(self._url) as broker:
+            tasks = map(json.loads, broker.lrange("celery", 0, -1))
+        return [json.loads(base64.b64decode(task["body"]))[0][0] for task in tasks]
+
+
+@pytest.fixture
+def cluster(fake, start):
+    return Cluster(fake, start)
+
+
+def ask_and_hold_the_tasks(fake, worker):
+    """Until ``heal``, each pool process has stored a reply, does not know it, and retries."""
+    fake.fail(POST, "UNAVAILABLE", count=10_000, after_commit=True)
+    questions = ask(fake.server, 10)
+    worker.until(lambda: len(fake.server.messages("ops")) == len(questions) + POOL_SIZE)
+    assert fake.cursor() < questions[0].sequence
+
+
+def pool_processes(worker):
+    pid = worker.process.pid
+    with open(f"/proc/{pid}/task/{pid}/children") as children:
+        return list(map(int, children.read().split()))
+
+
+def test_a_killed_pool_process_loses_nothing_and_doubles_no_reply(cluster, fake):
+    worker, subscriber = cluster.worker(), cluster.subscriber(patience=3)
+    ask_and_hold_the_tasks(fake, worker)
+    os.kill(pool_processes(worker)[0], signal.SIGKILL)
+    fake.heal(POST)
+    assert_all_answered_once(fake.server)
+    assert "overdue" in subscriber.stderr
+
+
+def test_a_killed_worker_loses_nothing_and_doubles_no_reply(cluster, fake):
+    worker, subscriber = cluster.worker(), cluster.subscriber(patience=4)
+    ask_and_hold_the_tasks(fake, worker)
+    worker.kill()
+    fake.heal(POST)
+    cluster.worker()
+    assert_all_answered_once(fake.server)
+    assert "overdue" in subscriber.stderr
+
+
+def test_a_killed_subscriber_loses_nothing_and_doubles_no_reply(cluster, fake):
+    worker, subscriber = cluster.worker(), cluster.subscriber()
+    ask_and_hold_the_tasks(fake, worker)
+    subscriber.kill()
+    assert fake.cursor() == 0
+    fake.heal(POST)
+    ask(fake.server, 50)
+    successor = cluster.subscriber()
+    assert_all_answered_once(fake.server)
+    assert successor.stop() == 0
+
+
+def test_a_reconnect_sends_no_running_task_again(cluster, fake):
+    worker, subscriber = cluster.worker(), cluster.subscriber()
+    ask_and_hold_the_tasks(fake, worker)
+    fake.end_streams()
+    subscriber.until(lambda: fake.calls("Subscribe") == 2)
+    fake.heal(POST)
+    assert_all_answered_once(fake.server)
+    assert worker.stderr.count("] received") == 10
+
+
+def test_a_task_that_keeps_failing_holds_the_cursor_and_is_named(cluster, fake):
+    cluster.worker()
+    subscriber = cluster.subscriber(patience=0.5)
+    fake.fail(POST, "PERMISSION_DENIED", count=10_000)
+    [question] = ask(fake.server)
+    assert subscriber.process.wait(30) == 1
+    assert "in state FAILURE" in subscriber.stderr
+    assert f"giving up on message {question.id}" in subscriber.stderr
+    assert fake.cursor() < question.sequence
+
+    fake.heal(POST)
+    cluster.subscriber()
+    assert_all_answered_once(fake.server)
+
+
+def test_without_workers_a_bounded_number_of_messages_is_sent_before_giving_up(cluster, fake):
+    subscriber = cluster.subscriber(patience=0.2)
+    questions = ask(fake.server, 200)
+    assert subscriber.process.wait(30) == 1
+    assert f"giving up on message {questions[0].id}" in subscriber.stderr
+    assert {data["id"]: data for data in cluster.queued_messages()} == {m.id: m.to_dict() for m in questions[:32]}
+    assert fake.cursor() == 0
