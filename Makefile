@@ -19,7 +19,7 @@ test: .venv/installed
 lint: .venv/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy --strict laichat_client
+	$(BIN)/mypy --strict laichat_client pytest_laichat.py
 	$(BIN)/python tools/generate_protos.py --check
 
 protos: .venv/installed

@@ -60,7 +60,7 @@ def test_the_cursor_never_passes_an_unprocessed_message_and_reaches_the_end(serv
         return checked
 
     while faults.total() < wanted_faults:
-        said += service.say(each, gap=dice.randrange(3))
+        said.extend(service.say(each, gap=dice.randrange(3)))
         until(lambda: len(said) - check_cursor() < 10 * each and sub.stats().connected)
         faults.update(filter(None, [inject(service, sub, dice)]))
         check_cursor()

@@ -37,7 +37,11 @@ STORED_MESSAGE = {
 }
 STORED_SPARSE_MESSAGE = {
     **STORED_MESSAGE,
-    "author_type": 9, "source": "UNSPECIFIED", "reply_to_message_id": None, "created_at": None, "delegation": None,
+    "author_type": 9,
+    "source": "UNSPECIFIED",
+    "reply_to_message_id": None,
+    "created_at": None,
+    "delegation": None,
 }
 STORED_TOPIC = {"id": "t", "slug": "ops", "display_name": "Ops", "created_at": "1970-01-01T00:00:00.000000+00:00"}
 STORED_PARTICIPANT = {

@@ -146,7 +146,7 @@ def test_a_child_forked_beside_a_subscription_gets_an_error_and_leaves_the_strea
         "sub = client.subscribe('ops'); d = sub.get()",
         "def work():",
         "    assert sub.mark_processed(d) is False",
-        "    for call in [client.list_topics, Client.from_env().list_topics, sub.get, lambda: client.subscribe('ops')]:",
+        "    for call in [client.list_topics, Client.from_env().list_topics, sub.get, lambda: client.subscribe('x')]:",
         "        try: call()",
         "        except ConfigError as error: assert 'forked while a subscription was open' in str(error)",
         "        else: os._exit(1)",

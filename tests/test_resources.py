@@ -39,9 +39,11 @@ while sub.stats().queued < 63: threading.Event().wait(0.05)
 threading.Event().wait(1.5)  # The stall, in which gRPC reads ahead as far as it will.
 report()
 """
-    with closing(Link(service.address, latency=round_trip / 2)) as link:
-        with Child("-c", PRELUDE + source, env={**service.environment(), "LAICHAT_ADDRESS": link.address}) as child:
-            grown = growth(child)
+    with (
+        closing(Link(service.address, latency=round_trip / 2)) as link,
+        Child("-c", PRELUDE + source, env={**service.environment(), "LAICHAT_ADDRESS": link.address}) as child,
+    ):
+        grown = growth(child)
     print(grown)
     assert 60 < grown["MiB"] < 160
 

@@ -1,0 +1,17 @@
+"""Answer what people have written since the last run, then exit: ``python cron_job.py TOPIC``.
+
+The first run only registers the consumer at the head. An outage ends with an error, never as "0 answered".
+"""
+
+import sys
+
+from laichat_client import AuthorType, Client
+
+answered = 0
+with Client.from_env() as client, client.subscribe(sys.argv[1]) as sub:
+    for d in sub.drain():
+        if d.message.author_type is AuthorType.HUMAN:
+            answered += not d.reply("Noted; this is in today's report.").duplicated
+        sub.mark_processed(d)
+    sub.flush()  # Closing would only log a failure, and cron should see one.
+print(f"{answered} answered")

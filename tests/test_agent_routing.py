@@ -1,0 +1,216 @@
+import functools
+import re
+
+import pytest
+
+from laichat_client import Agent, HandlerError
+from laichat_client.agent import directory, mentions
+
+
+@pytest.fixture
+def server(chat_server):
+    chat_server.add_topic("ops")
+    return chat_server
+
+
+@pytest.fixture
+def agent(server, chat_client):
+    return Agent(chat_client, topics=["general", "ops"], attempts=1)
+
+
+def recording(decorator):
+    seen = []
+    decorator(lambda d: seen.append(d.message.content))
+    return seen
+
+
+def settle(server):
+    for topic in ("general", "ops"):
+        for last in server.messages(topic)[-1:]:
+            server.wait_until_processed("helper", last)
+
+
+def test_filters_combine_and_the_first_match_wins(server, agent):
+    strict = recording(agent.on_message(pattern="disk", topic="ops", when=lambda d: "!" in d.message.content))
+    loose = recording(agent.on_message(re.compile("DISK", re.IGNORECASE)))
+    with agent:
+        for topic, content in [("ops", "a disk!"), ("ops", "disk"), ("general", "disk!"), ("ops", "unmatched")]:
+            server.say(topic, content)
+        settle(server)
+    assert (strict, sorted(loose)) == (["a disk!"], ["disk", "disk!"])
+
+
+def test_stacked_decorators_run_a_handler_once(server, agent):
+    seen = []
+
+    @agent.on_message("a")
+    @agent.on_message("b")
+    def handler(d):
+        seen.append(d.message.content)
+
+    with agent:
+        for content in ("a", "b", "ab", "c"):
+            server.say("ops", content)
+        settle(server)
+    assert seen == ["a", "b", "ab"]
+
+
+def test_own_messages_reach_no_handler_and_other_agents_need_asking_for(server, agent):
+    people, all_authors = recording(agent.on_message()), recording(agent.on_message(include_agents=True))
+    with agent:
+        agent.client.post_message("ops", "own", delegate_to=agent.client.get_my_participant())
+        server.client("other").post_message("ops", "agent")
+        server.say("ops", "person")
+        settle(server)
+    assert (people, all_authors) == (["person"], ["agent"])
+
+
+def test_delegations_and_their_answers_reach_only_those_concerned(server, agent):
+    tasks, answers = recording(agent.on_delegation()), recording(agent.on_delegation_reply())
+    me, expert, bystander = agent.client, server.client("expert"), server.client("bystander")
+    earlier = me.post_message("ops", "before the run", delegate_to=expert.get_my_participant())
+    with agent:
+        expert.post_message("ops", "for me", delegate_to=me.get_my_participant())
+        theirs = bystander.post_message("ops", "for the expert", delegate_to=expert.get_my_participant())
+        expert.reply(theirs, "answer to theirs")
+        expert.reply(me.post_message("ops", "no task"), "answer to no task")
+        bystander.reply(earlier, "not the target")
+        server.say("ops", "a person", reply_to=earlier)
+        expert.reply(earlier, "findings")
+        settle(server)
+    assert (tasks, answers) == (["for me"], ["findings"])
+
+
+def test_parents_are_looked_up_only_when_unknown_and_the_cache_is_bounded(server, agent, monkeypatch):
+    monkeypatch.setattr(directory, "_REMEMBERED_PARENTS", 50)
+    seen = recording(agent.on_message(reply_to_me=True))
+    old = agent.client.post_message("ops", "before the run")
+    with agent:
+        for parent in (old, old, agent.client.post_message("ops", "new"), server.say("ops", "a person's")):
+            server.say("ops", "reply", reply_to=parent)
+        settle(server)
+        assert (len(seen), server.calls("GetMessage")) == (3, 1)
+        for _ in range(50):
+            server.say("ops", "filler")
+        server.say("ops", "reply", reply_to=old)
+        settle(server)
+    assert (len(seen), server.calls("GetMessage")) == (4, 2)
+
+
+def test_routing_an_ordinary_message_costs_no_call(server, agent):
+    for decorator in (
+        agent.on_message(mentioned=True),
+        agent.on_message(reply_to_me=True),
+        agent.on_delegation_reply(),
+    ):
+        recording(decorator)
+    with agent:
+        for content in ["hello", "write to ann@example.com", "@helper hello"] * 10:
+            server.say("ops", content)
+        settle(server)
+    assert (server.calls("GetMyParticipant"), server.calls("GetMessage")) == (1, 0)
+
+
+def test_a_rename_from_anywhere_counts_for_the_very_next_message(server, agent):
+    seen, elsewhere = recording(agent.on_message(mentioned=True)), server.client("helper")
+    with agent:
+        for name in ("Mira", "Vera"):
+            elsewhere.update_profile(display_name=name)
+            for content in ("@mira", "@vera"):
+                server.say("ops", f"{content} when {name}")
+            settle(server)
+    assert seen == ["@mira when Mira", "@vera when Vera"]
+
+
+def test_a_backlog_of_mentions_shares_its_lookups(fake):
+    last = fake.backlog(500, content="@somebody hello")[-1]
+    agent = Agent(fake.client(), ["ops"], workers=4)
+    assert recording(agent.on_message(mentioned=True)) == []
+    with agent:
+        fake.server.wait_until_processed("bot", fake.server.messages("ops")[-1], timeout=20)
+    assert fake.cursor() == last and fake.calls("GetMyParticipant") < 50
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "expected"),
+    [
+        ("ops", "(@OPS), hi", True),
+        ("ops", "@opsgenie and @ops.", True),
+        ("ops", "❤️@ops", True),
+        ("ops", "@ops-lead @ops_2 @ops2 ops me@ops.example", False),
+        ("Мира", "привет, @МИРА!", True),
+        ("Мира", "@Мираж", False),
+        ("Straße", "@STRASSE", True),
+        ("Zoë", "@Zoe\u0308", True),
+        ("Zoe", "@Zoe\u0308", False),
+        ("İpek", "@ipek", True),
+        ("राम", "@रामा", False),
+        ("米拉", "＠米拉，你好", True),
+        ("C++ (bot)", "@c++ (BOT) hi", True),
+        ("", "@ hi", False),
+    ],
+)
+def test_a_mention_is_a_whole_word_in_any_case_and_script(name, content, expected):
+    assert mentions.mentions(mentions.fold(content), [name]) is expected
+
+
+def test_a_topic_may_be_named_in_any_of_its_forms(server, chat_client):
+    ops = chat_client.get_topic("ops")
+    for followed, filtered in [
+        ([ops.id, "general"], "Ops"),
+        (["ops", ops, "general"], ops.id),
+        (["ops", "general"], ops),
+    ]:
+        agent = Agent(chat_client, followed)
+        seen = recording(agent.on_message(topic=filtered))
+        with agent:
+            server.say("ops", "here"), server.say("general", "elsewhere")
+            settle(server)
+            assert sorted(agent.stats()) == ["general", "ops"]
+        assert seen == ["here"]
+
+
+async def coroutine(d):
+    pass
+
+
+def generator(d):
+    yield
+
+
+class AsyncCallable:
+    async def __call__(self, d):
+        pass
+
+
+@pytest.mark.parametrize(
+    ("register", "error", "cause"),
+    [
+        (lambda a: a.on_message()(coroutine), TypeError, "async"),
+        (lambda a: a.on_delegation()(functools.partial(coroutine)), TypeError, "async"),
+        (lambda a: a.on_message()(AsyncCallable()), TypeError, "async"),
+        (lambda a: a.on_message()(generator), TypeError, "generator"),
+        (lambda a: a.on_message(when=coroutine), TypeError, "when is async"),
+        (lambda a: a.on_message()(lambda: None), TypeError, r"\(delivery\)"),
+        (lambda a: a.on_error(lambda d: None), TypeError, "delivery, error"),
+        (lambda a: a.on_message(lambda d: None), TypeError, "parentheses"),
+        (lambda a: a.on_message("("), ValueError, "regular expression"),
+        (lambda a: a.on_message(re.compile(b"x")), TypeError, "pattern"),
+        (lambda a: a.on_message(topic="dev"), ValueError, "does not follow the topic 'dev'"),
+        (lambda a: Agent(a.client, "ops"), TypeError, "list"),
+        (lambda a: Agent(a.client, []), ValueError, "topics"),
+        (lambda a: Agent(a.client, ["ops"], workers=0), ValueError, "workers"),
+        (lambda a: Agent(a.client, ["ops"], worker=2), TypeError, "worker"),
+    ],
+)
+def test_what_cannot_work_is_refused_when_it_is_registered(server, agent, register, error, cause):
+    pytest.raises(error, register, agent).match(cause)
+    assert server.calls("GetTopic") == 0
+
+
+def test_an_async_handler_behind_a_wrapper_acknowledges_nothing(server, agent):
+    agent.on_message()(lambda d: agent.stop() or coroutine(d))
+    agent.client.subscribe("ops").close()
+    server.say("ops", "hello")
+    pytest.raises(HandlerError, agent.run).match("returned a coroutine")
+    assert server.cursor("helper", "ops") == 0
