@@ -1,5 +1,6 @@
 """The Python SDK for l-ai-chat."""
 
+from .agent import Agent
 from .auth import FileToken, StaticToken, TokenProvider
 from .client import Client
 from .delivery import Delivery
@@ -29,6 +30,7 @@ from .retry import Backoff
 from .subscription import Subscription, SubscriptionStats
 
 __all__ = [
+    "Agent",
     "AuthorType",
     "Backoff",
     "ChatError",

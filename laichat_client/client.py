@@ -72,7 +72,7 @@ class Client:
         retry: Backoff = _RETRY,
         channel_options: Iterable[tuple[str, Any]] = (),
     ) -> None:
-        auth = Authenticator(token)
+        self._auth = auth = Authenticator(token)
         del token  # Error reporters show the local variables of a traceback.
         if insecure not in (True, False):
             raise ConfigError("insecure must be True or False")  # The string "false" would turn TLS off.

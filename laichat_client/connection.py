@@ -21,6 +21,7 @@ from .errors import ChatError, MessageTooLargeError, RpcError, UnavailableError
 from .tls import Tls, likely_cure
 
 MAX_MESSAGE_BYTES = 64 << 20
+STREAM_WINDOW_BYTES = 16 << 20
 _MAX_FRAME_BYTES = MAX_MESSAGE_BYTES + (64 << 10)  # Room for the fields around the content.
 
 _CHANNEL_OPTIONS: dict[str, Any] = {
@@ -38,6 +39,10 @@ _CHANNEL_OPTIONS: dict[str, Any] = {
     "grpc.keepalive_time_ms": 310_000,
     # Give up an unused connection before a NAT silently forgets it.
     "grpc.client_idle_timeout_ms": 100_000,
+    # gRPC's own tuning let a stalled consumer buffer over 200 MiB on a link with a 20 ms round trip.
+    # A fixed window bounds that; this size keeps four fifths of the rate of large messages there.
+    "grpc.http2.bdp_probe": 0,
+    "grpc.http2.lookahead_bytes": STREAM_WINDOW_BYTES,
     # Read a stream on the thread that iterates it: three times faster than through gRPC's own thread.
     "SingleThreadedUnaryStream": 1,
 }

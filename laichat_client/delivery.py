@@ -24,8 +24,7 @@ class Origin:
 class Delivery:
     """One delivery of a message. Pass it to ``mark_processed`` when the work on it is done."""
 
-    __slots__ = ("_message", "_origin", "_replay", "_replies", "_sequence", "_size")
-    _DEFAULT_STEP = "reply"
+    __slots__ = ("_message", "_origin", "_replay", "_replies", "_sequence", "_size", "_step")
 
     def __init__(self, message: Message, replay: bool, origin: Origin, sequence: int, size: int) -> None:
         self._message = message
@@ -33,6 +32,7 @@ class Delivery:
         self._origin = origin
         self._sequence = sequence
         self._size = size
+        self._step = "reply"
         self._replies: dict[str, object] = {}
 
     @property
@@ -59,7 +59,7 @@ class Delivery:
         different reply with the same step raises ``ValueError``, since the server would drop it.
         Blocks for up to the timeout; any thread may call it.
         """
-        step = self._DEFAULT_STEP if step is None else step
+        step = self._step if step is None else step
         reply = content, delegate_to
         first = self._replies.setdefault(step, reply)
         if first != reply:
@@ -75,6 +75,12 @@ class Delivery:
             if first is reply:
                 del self._replies[step]
             raise
+
+    def _for_another_attempt(self, step: str) -> Delivery:
+        """Return a copy that knows of no replies, with this default step."""
+        copy = Delivery(self._message, self._replay, self._origin, self._sequence, self._size)
+        copy._step = step
+        return copy
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("a Delivery belongs to its subscription; send d.message or d.message.to_dict() instead")

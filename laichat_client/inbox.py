@@ -9,12 +9,15 @@ from __future__ import annotations
 import math
 import queue
 import threading
+from time import monotonic
 
 from . import process
 from .delivery import Delivery
 
 _BURST = 3
 _BURST_PAUSE = 0.002
+_HOLD_STEP = 0.05
+_LONGEST_HOLD = 2.0
 
 
 class Arrivals:
@@ -59,6 +62,7 @@ class Inbox(queue.Queue[Delivery]):
         self._bytes = 0
         self._reader_waits = False
         self._clearings = 0
+        self._held_until = self._hold_ends = 0.0
 
     def add(self, delivery: Delivery) -> None:
         """Append, waiting for room. An empty queue admits any size; ``clear`` drops a waiting delivery."""
@@ -71,11 +75,18 @@ class Inbox(queue.Queue[Delivery]):
                 return
         items.append(delivery)
         self._bytes += size
+        if self._held_until:
+            self._held_until = min(monotonic() + _HOLD_STEP, self._hold_ends)
         if self._arrivals.sleepers:
             self.not_empty.notify()
 
     def take(self) -> Delivery | None:
-        """Remove the oldest delivery, if there is one."""
+        """Remove the oldest delivery, if there is one and it is not held back."""
+        if self._held_until:
+            if monotonic() < self._held_until:
+                self._arrivals.streak = _BURST  # Nobody announces the end of a hold, so only pause.
+                return None
+            self._held_until = 0.0
         try:  # No check beforehand would hold: a signal handler may close the subscription in between.
             delivery: Delivery = self.queue.popleft()
         except IndexError:
@@ -103,14 +114,19 @@ class Inbox(queue.Queue[Delivery]):
         self.restore_bounds()
         self._wake_reader()
 
-    def stretch(self, extra_bytes: int) -> None:
-        """Admit this much more than is queued now, unless an earlier stretch is still in the queue."""
+    def read_ahead(self, extra_bytes: int) -> None:
+        """Let the reader pass the bounds, once, in search of a status that waits behind the backlog.
+
+        While it is catching up nothing is handed out, as another subscriber may own the topic by now.
+        """
         if self._count_limit == self.maxsize >= len(self.queue):
             self._count_limit, self._byte_limit = math.inf, min(self._bytes, self._max_bytes) + extra_bytes
+            if self._reader_waits:
+                self._held_until, self._hold_ends = monotonic() + _HOLD_STEP, monotonic() + _LONGEST_HOLD
             self._wake_reader()
 
     def restore_bounds(self) -> None:
-        self._count_limit, self._byte_limit = self.maxsize, self._max_bytes
+        self._count_limit, self._byte_limit, self._held_until = self.maxsize, self._max_bytes, 0.0
 
     def _wake_reader(self) -> None:
         self.not_full.notify()

@@ -29,6 +29,7 @@ from google.protobuf.message import DecodeError
 from . import checks, process
 from ._proto import chat_pb2 as pb
 from ._proto import rpc
+from .connection import STREAM_WINDOW_BYTES
 from .delivery import Delivery, Origin
 from .errors import (
     OUTAGE_ERRORS,
@@ -52,7 +53,7 @@ from .transport import Transport, worth_retrying
 
 log = logging.getLogger(__name__)
 
-_READ_AHEAD_BYTES = 16 << 20
+_READ_AHEAD_BYTES = STREAM_WINDOW_BYTES + (4 << 20)  # All that can be on its way, and a margin.
 _LONGEST_IDLE = 15.0
 _JOIN_TIMEOUT = 1.0
 _FLUSH_AFTER_CTRL_C = 0.5
@@ -327,7 +328,12 @@ class Subscription:
         with self._lock:
             while not self._stopped:
                 if waiting := self._inbox.peek():
-                    return self._inbox.take() if waiting._sequence <= head else None
+                    if waiting._sequence > head:
+                        return None
+                    if delivery := self._inbox.take():
+                        return delivery
+                    self._arrivals.wait(None)
+                    continue
                 self._raise_failure()
                 if self._ledger.newest >= head:
                     return None
@@ -609,7 +615,7 @@ class Subscription:
                 if stream.ack_failures > 1 and not isinstance(error, TokenError):
                     # A stale subscription id may get any code. If ABORTED waits behind unread
                     # backlog, reading ahead finds it; if not, nothing is lost.
-                    self._inbox.stretch(_READ_AHEAD_BYTES)
+                    self._inbox.read_ahead(_READ_AHEAD_BYTES)
             else:
                 # Probably replaced. Reconnecting would evict the newcomer, so wait for the status.
                 stream.rejection, stream.frame_at = error, now

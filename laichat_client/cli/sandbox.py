@@ -1,0 +1,102 @@
+"""A fake server on loopback, and a person's side of the chat on the terminal."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import os
+import sys
+import threading
+from argparse import Namespace
+from collections.abc import Callable
+
+from ..errors import ChatError
+from ..models import Message
+from ..testing import FakeChatServer
+from ..text import printable, trimmed
+from .commands import find_message
+from .doctor import PROXY_VARIABLES
+from .follower import Follower
+from .terminal import note, write
+from .transcript import Transcript
+
+_POLL_INTERVAL = 0.1
+
+
+def sandbox(options: Namespace) -> None:
+    """run a fake server, and chat as a person with the agent that you are writing"""
+    slugs = list(dict.fromkeys(slug.strip() for slug in options.topic or ["general"]))
+    if isinstance(sys.stdin, io.TextIOWrapper):
+        sys.stdin.reconfigure(errors="replace")
+    with FakeChatServer(port=options.port) as server:
+        for slug in slugs:
+            # With a cursor from the start, the agent also gets what was typed before it connected.
+            server.client(options.agent).subscribe(server.add_topic(slug)).close()
+        screen = _Screen(server, slugs)
+        write(_instructions(server, options.agent, slugs))
+        done = threading.Event()
+        watcher = threading.Thread(target=screen.watch, args=[done], daemon=True)
+        watcher.start()
+        try:
+            _chat(server, screen, slugs, options.name)
+        finally:
+            done.set()
+            watcher.join()
+
+
+def _instructions(server: FakeChatServer, agent: str, slugs: list[str]) -> list[str]:
+    behind_proxy = any(os.environ.get(name) for name in PROXY_VARIABLES)
+    return [
+        "# In your agent's terminal:",
+        "unset LAICHAT_TOKEN_FILE LAICHAT_CA_FILE LAICHAT_CERT_FILE LAICHAT_KEY_FILE",
+        f"export LAICHAT_ADDRESS={server.address}",
+        f"export LAICHAT_TOKEN={server.token(agent)}",
+        "export LAICHAT_INSECURE=yes",
+        *["export no_grpc_proxy=127.0.0.1"] * behind_proxy,
+        printable(f"# The agent is @{agent}. Topics: {', '.join(slugs)}. Type a message for {slugs[0]}."),
+        "# ':reply N TEXT' answers message N, ':topic SLUG' changes the topic, Ctrl-D ends.",
+    ]
+
+
+def _chat(server: FakeChatServer, screen: _Screen, slugs: list[str], name: str) -> None:
+    topic = slugs[0]
+    for line in filter(None, map(trimmed, sys.stdin)):
+        command, _, rest = line.partition(" ")
+        try:
+            if command == ":topic":
+                if rest.strip() not in slugs:
+                    raise ValueError(f"the topics are {', '.join(slugs)}")
+                topic = rest.strip()
+            elif command == ":reply":
+                number, _, text = rest.strip().partition(" ")
+                server.say(topic, text, author=name, reply_to=find_message(screen.client, topic, number))
+            else:
+                server.say(topic, line, author=name)
+        except (ChatError, ValueError) as error:
+            note(str(error))
+
+
+class _Screen:
+    """Shows the messages of all topics."""
+
+    def __init__(self, server: FakeChatServer, slugs: list[str]) -> None:
+        self.client = server.client("sandbox")
+        self._shown_topic = slugs[0]
+        self._followers = [Follower(self.client, slug, self._shower(slug)) for slug in slugs]
+
+    def watch(self, done: threading.Event) -> None:
+        last_round = False
+        with contextlib.suppress(BrokenPipeError):
+            while not last_round:
+                last_round = done.wait(_POLL_INTERVAL)
+                for follower in self._followers:
+                    follower.poll()
+
+    def _shower(self, slug: str) -> Callable[[list[Message]], None]:
+        def show(batch: list[Message]) -> None:
+            if slug != self._shown_topic:
+                self._shown_topic = slug
+                write([printable(f"-- {slug} --")])
+            Transcript(self.client).write(batch)  # A new one each time, so that a rename shows at once.
+
+        return show

@@ -1,0 +1,228 @@
+import json
+import os
+import pty
+import re
+import signal
+import socket
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import pytest
+
+from laichat_client import Agent, Client
+from laichat_client.cli.follower import Follower
+from laichat_client.testing import FakeChatServer
+
+from .support.waiting import Child, clean_environment, until
+
+COMMAND = [sys.executable, "-m", "laichat_client"]
+TIME = r"\d{4}-\d\d-\d\d \d\d:\d\d:\d\d"
+
+
+def run(env, *arguments, **options):
+    options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, **options}
+    done = subprocess.run([*COMMAND, *map(str, arguments)], env=env, timeout=60, **options)
+    return done.returncode, (done.stdout or b"").decode(), (done.stderr or b"").decode()
+
+
+def output(service, *arguments, **options):
+    status, out, errors = run(service.environment(), *arguments, **options)
+    assert (status, errors) == (0, "")
+    return out
+
+
+def failure(env, *arguments, **options):
+    status, _, errors = run(env, *arguments, **options)
+    assert status > 0 and errors.startswith("laichat: ") and errors.count("\n") == 1, errors
+    return errors
+
+
+def test_tables_are_aligned_also_with_wide_characters(fake):
+    for agent, name in [("a", "米拉"), ("b", "Zoe\u0308\x1b")]:
+        fake.client(agent).update_profile(display_name=name)
+        fake.client(agent).sync_topic_memberships(["ops"])
+    assert [line[:24] for line in output(fake, "participants", "ops").splitlines()] == [
+        "NAME     TYPE   AGENT  R",
+        "米拉     agent  a      -  ",
+        "Zoe\u0308\\x1b  agent  b      ",
+    ]
+    assert re.fullmatch(f"SLUG  NAME  CREATED +ID\nops   Ops   {TIME}  {fake.topic_id}\n", output(fake, "topics"))
+
+
+def test_json_is_one_to_dict_a_line_and_flags_go_on_either_side(service, client):
+    client.sync_topic_memberships(["ops"])
+    env = {**service.environment(), "LAICHAT_ADDRESS": "", "LAICHAT_INSECURE": ""}
+    _, out, _ = run(env, "--json", "--insecure", "topics", "--address", service.address)
+    assert json.loads(out) == client.get_topic("ops").to_dict()
+    assert json.loads(output(service, "participants", "ops", "--json")) == client.get_my_participant().to_dict()
+
+
+def test_history_shows_names_times_and_replies_and_no_control_character(service, client):
+    service.say(content="first")
+    question = next(client.history("ops"))
+    me = client.update_profile(display_name="Mi\x1b[31mra")
+    client.reply(question, "a\x1b]0;x\x07\x9b\u202e\rb\r\n\tc", delegate_to=me)
+    name = r"Mi\x1b[31mra"
+    answer = (
+        f"T #2 {name} [agent] (reply to #1, delegated to {name}): " + r"a\x1b]0;x\x07\x9b\u202e\rb" + "\n        c\n"
+    )
+    assert re.sub(TIME, "T", output(service, "history", "ops")) == "T #1 Alice: first\n" + answer
+    assert re.sub(TIME, "T", output(service, "history", "ops", "--limit", 1)) == answer
+    assert output(service, "history", "ops", "--json").replace("\n", "").isprintable()
+
+
+@pytest.mark.parametrize(
+    ("flags", "shown"),
+    [
+        ([], slice(-20, None)),
+        (["--limit", 250], slice(-250, None)),
+        (["--limit", 0], slice(0)),
+        (["--all"], slice(None)),
+        (["--after", 20], slice(10, None)),
+        (["--after", 20, "--limit", 2], slice(10, 12)),
+    ],
+)
+def test_history_is_oldest_first(service, flags, shown):
+    said = service.say(300, gap=1)
+    lines = output(service, "history", "ops", "--json", *flags).splitlines()
+    assert [json.loads(line)["sequence"] for line in lines] == said[shown]
+
+
+def test_only_a_long_export_to_a_file_shows_progress(service, tmp_path):
+    service.say(6000)
+    with open(tmp_path / "export", "wb") as file:
+        status, _, errors = run(service.environment(), "history", "ops", "--all", stdout=file)
+    assert status == 0 and errors.endswith("so far\n6,000 messages written\n")
+    assert (tmp_path / "export").read_text() == output(service, "history", "ops", "--all")
+
+
+@pytest.mark.parametrize(("no_color", "coloured"), [("", True), ("1", False)])
+def test_a_terminal_gets_colour_unless_no_color_is_set(service, no_color, coloured):
+    service.say()
+    ours, theirs = pty.openpty()
+    with open(ours, "rb", buffering=0) as screen, open(theirs, "wb") as terminal:
+        run(service.environment(NO_COLOR=no_color, TERM="xterm"), "history", "ops", stdout=terminal)
+        assert (b"\x1b[" in screen.read(4096)) is coloured
+
+
+def test_a_closed_pipe_is_quiet(service):
+    service.say(300)
+    read, write = os.pipe()
+    os.close(read)
+    with open(write, "wb") as pipe:
+        assert run(service.environment(), "history", "ops", "--all", stdout=pipe) == (141, "", "")
+
+
+def test_post_prints_the_id_and_takes_a_parent_and_a_key(service, client):
+    first = output(service, "post", "ops", "héllo", "--key", "k").strip()
+    assert output(service, "post", "ops", "again", "--key", "k").strip() == first
+    for parent in (first, "#1"):
+        reply = json.loads(output(service, "post", "ops", "hi", "--reply-to", parent, "--json"))
+        assert reply["reply_to_message_id"] == first
+    assert client.get_message(first).content == "héllo"
+
+
+def test_post_reads_standard_input_as_people_save_it(service, client):
+    posted = output(service, "post", "ops", "-", input="\ufeff  Привет\r\n\r\nмир\r\n".encode())
+    assert client.get_message(posted.strip()).content == "  Привет\n\nмир"
+    for data in ("é".encode("latin-1"), "hi".encode("utf-16-le")):
+        assert "UTF-8" in failure(service.environment(), "post", "ops", "-", input=data)
+
+
+def test_a_post_with_an_unknown_outcome_names_its_key(service, client):
+    service.fail("AgentPostMessage", "UNAVAILABLE", count=10_000, after_commit=True)
+    key = failure(service.environment(), "post", "ops", "hi", "--timeout", 1).split("--key ")[1].strip()
+    service.heal("AgentPostMessage")
+    assert client.post_message("ops", "hi", idempotency_key=key).duplicated
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["history", "opps"], "no topic 'opps'"),
+        (["history", "ops", "--limit", "-1"], "--limit"),
+        (["post", "ops", " "], "content is empty"),
+        (["post", "ops", "x", "--reply-to", "7"], "no message #7"),
+        (["topics", "--token-file", "absent"], "absent"),
+        (["--token", "s3cret", "topics"], "LAICHAT_TOKEN"),
+        ([], "COMMAND"),
+    ],
+)
+def test_a_failure_is_one_line_that_names_the_cause(service, arguments, cause):
+    errors = failure(service.environment(), *arguments)
+    assert cause in errors and "s3cret" not in errors
+
+
+def test_tail_follows_through_an_outage_without_subscribing_and_ends_quietly(service):
+    service.say(content="old")
+    with Child("-m", "laichat_client", "tail", "ops", "--json", "--timeout", 1, env=service.environment()) as child:
+        until(lambda: service.calls("History") > 1)
+        said = service.say()
+        shown = [json.loads(child.line())["sequence"]]
+        service.fail("History", "INTERNAL", count=2)
+        service.reset()
+        said += service.say(2)
+        shown += [json.loads(child.line())["sequence"] for _ in range(2)]
+        child.process.send_signal(signal.SIGINT)
+        status, rest, errors = child.finish()
+    assert (shown, status, rest, service.calls("Subscribe")) == (said, 130, "", 0)
+    assert errors.count("still trying") == 1 and "Traceback" not in errors
+
+
+def test_following_shows_a_late_commit_once_and_its_overlap_stays_short():
+    stored, shown, floors = {10}, [], []
+
+    def history(topic, after=None, limit=None):
+        floors.append(after)
+        return [SimpleNamespace(sequence=n) for n in sorted(stored, reverse=after is None) if n > (after or 0)]
+
+    follower = Follower(SimpleNamespace(history=history), "ops", lambda batch: shown.extend(m.sequence for m in batch))
+    for committed in [14, 9, 12, 15, *[15] * 25]:
+        stored.add(committed)
+        follower.poll()
+    assert (shown, floors[-1]) == ([14, 9, 12, 15], 15)
+
+
+def test_doctor_says_who_you_are(service):
+    lines = output(service, "doctor").splitlines()
+    assert [line.split()[1] for line in lines] == ["settings", "proxy", "connection", "TLS", "token"]
+    assert lines[-1].endswith("you are bot")
+
+
+def test_doctor_names_the_cure_for_the_first_failure(fake, certificates):
+    with (
+        socket.socket() as closed,
+        FakeChatServer(cert_file=certificates.server_cert, key_file=certificates.server_key) as secure,
+    ):
+        closed.bind(("127.0.0.1", 0))
+        nowhere = f"127.0.0.1:{closed.getsockname()[1]}"
+        for settings, cure in [
+            ({"LAICHAT_ADDRESS": ""}, "settings: LAICHAT_ADDRESS is not set"),
+            ({"LAICHAT_TOKEN": "", "LAICHAT_TOKEN_FILE": "absent"}, "settings: cannot read the token file"),
+            ({"https_proxy": f"http://me:s3cret@{nowhere}"}, "proxy in https_proxy .* add it to no_proxy"),
+            ({"LAICHAT_ADDRESS": nowhere}, "connection: cannot reach"),
+            ({"LAICHAT_INSECURE": "no"}, "TLS: .*LAICHAT_INSECURE=yes"),
+            ({"LAICHAT_INSECURE": "no", "LAICHAT_ADDRESS": secure.address}, "TLS: .*LAICHAT_CA_FILE"),
+            ({"LAICHAT_TOKEN": "s3cret", "http_proxy": f"http://{nowhere}", "no_proxy": "127.0.0.0/8"}, "token: "),
+        ]:
+            errors = failure({**fake.environment(), **settings}, "doctor", "--timeout", 1)
+            assert re.search(cure, errors) and "s3cret" not in errors
+
+
+def test_the_sandbox_lets_a_person_chat_with_an_agent(monkeypatch):
+    with Child("-m", "laichat_client", "sandbox", "--topic", "ops", "--topic", "dev", env=clean_environment()) as child:
+        while "Ctrl-D" not in (line := child.line()):
+            if line.startswith("export "):
+                monkeypatch.setenv(*line.removeprefix("export ").split("="))
+        child.tell("typed before the agent started")
+        assert child.line().endswith("#1 You: typed before the agent started")
+        agent = Agent(Client.from_env(), ["ops", "dev"])
+        agent.on_message()(lambda d: d.reply("heard"))
+        with agent.client, agent:
+            assert child.line().endswith("#2 helper [agent] (reply to #1): heard")
+            child.tell(":reply 2 thanks")
+            assert child.line().endswith("#3 You (reply to #2): thanks") and "#4" in child.line()
+        child.tell(":topic dev\nelsewhere")
+        child.process.stdin.close()
+        assert re.fullmatch(f"-- dev --\n{TIME} #5 You: elsewhere\n", child.succeed())
