@@ -1,8 +1,8 @@
 """Spread a topic over many machines: one subscriber hands its messages to Celery workers.
 
     export LAICHAT_ADDRESS=chat.example.com:443 LAICHAT_TOKEN_FILE=token.txt REDIS_URL=redis://localhost
-    celery --workdir examples --app celery_fanout worker    # as many as you like
-    python examples/celery_fanout.py ops                    # exactly one
+    PYTHONPATH=examples celery --app celery_fanout worker    # as many as you like
+    python examples/celery_fanout.py ops                     # exactly one
 
 A delivery is marked only after its task has succeeded, so any process may be killed. A task may
 run twice, and its reply is posted once. Tasks finish in any order.

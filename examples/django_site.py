@@ -2,7 +2,7 @@
 
     export LAICHAT_ADDRESS=chat.example.com:443 LAICHAT_TOKEN_FILE=token.txt
     export SITE_TOPIC=ops SITE_API_KEY=$(openssl rand -hex 32)
-    gunicorn --chdir examples --preload --workers 2 --threads 8 django_site:app    # or --worker-class gevent
+    gunicorn --pythonpath examples --preload --workers 2 --threads 8 django_site:app    # or --worker-class gevent
 
     curl -H "Authorization: Bearer $SITE_API_KEY" 'localhost:8000/messages?limit=10'
     curl -H "Authorization: Bearer $SITE_API_KEY" -H 'Idempotency-Key: deploy-17' \\

@@ -23,9 +23,9 @@ class Cluster:
 
     def worker(self):
         worker = self._start(
-            *(sys.executable, "-m", "celery", f"--workdir={EXAMPLES}", "--app=celery_fanout", "worker"),
+            *(sys.executable, "-m", "celery", "--app=celery_fanout", "worker"),
             *("--pool=prefork", f"--concurrency={POOL_SIZE}", "--loglevel=INFO", "--without-mingle"),
-            env=self._fake.environment(REDIS_URL=self._url),
+            env=self._fake.environment(REDIS_URL=self._url, PYTHONPATH=EXAMPLES),
         )
         worker.wait_for_log(" ready.")
         return worker
