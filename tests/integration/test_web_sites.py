@@ -1,6 +1,7 @@
 import http.client
 import json
 import socket
+import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
@@ -58,8 +59,8 @@ class Site:
         finally:
             connection.close()
 
-    def assert_stops_cleanly(self):
-        assert self.gunicorn.stop() == 0
+    def assert_stops_cleanly(self, timeout=15):
+        assert self.gunicorn.stop(timeout=timeout) == 0
         log = self.gunicorn.stderr
         assert [line for line in log.splitlines() if "[INFO]" not in line] == []
 
@@ -119,6 +120,14 @@ def test_slow_calls_overlap_in_one_gevent_worker(site, fake, options):
         assert [post.result()[0] for post in posts] == [201] * len(contents)
     assert stored(fake) == contents
     site.assert_stops_cleanly()
+
+
+@pytest.mark.xfail(raises=subprocess.TimeoutExpired, strict=True, reason="the workers hang in gRPC's exit handler")
+def test_workers_exit_when_the_master_was_patched_by_gevent_and_used_the_client(site, tmp_path):
+    (tmp_path / "use_in_master.py").write_text("import gevent.monkey\ngevent.monkey.patch_all()\n" + HOOKS)
+    site.serve(GEVENT + USED_IN_MASTER)
+    assert site.post("hello")[0] == 201
+    site.assert_stops_cleanly(timeout=6)
 
 
 def test_bad_requests_are_refused_and_post_nothing(site, fake):
