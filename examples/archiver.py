@@ -1,4 +1,7 @@
-"""Keep a complete copy of a topic in SQLite: ``python archiver.py TOPIC FILE``. Kill it whenever you like."""
+"""Keep a complete copy of a topic in SQLite: ``python archiver.py TOPIC FILE``. Kill it whenever you like.
+
+Give it a token of its own: with an agent's, it would evict that agent and move its cursor.
+"""
 
 import json
 import signal

@@ -1,6 +1,7 @@
 """Answer what people have written since the last run, then exit: ``python cron_job.py TOPIC``.
 
 The first run only registers the consumer at the head. An outage ends with an error, never as "0 answered".
+Give it a token of its own: with an agent's, it would evict that agent and move its cursor.
 """
 
 import sys

@@ -1,7 +1,9 @@
 """A support agent: it answers mentions in context, and hands investigations to a second agent.
 
-Replace ``ask_model``, set the LAICHAT_* variables, and run ``python support_agent.py TOPIC``.
-``test_support_agent.py`` shows how to test it.
+Replace ``ask_model`` and set the LAICHAT_* variables. ``test_support_agent.py`` shows how to test it.
+
+    python support_agent.py TOPIC
+    python support_agent.py TOPIC --investigator    # with the token of the agent "investigator"
 """
 
 import sys
@@ -13,7 +15,7 @@ INVESTIGATOR = "investigator"
 
 
 def ask_model(instruction: str, transcript: str) -> str:
-    """Call your model here. It may take minutes: nothing times out and nothing runs twice."""
+    """Call your model here. It may take minutes. After a failure or a kill it runs again, but is posted once."""
     return f"{instruction} I have read {len(transcript.splitlines())} lines."
 
 
@@ -48,6 +50,18 @@ def build_agent(client: Client, topic: str, model: Callable[[str, str], str] = a
     return agent
 
 
+def build_investigator(client: Client, topic: str, model: Callable[[str, str], str] = ask_model) -> Agent:
+    client.sync_topic_memberships([topic])  # Others find an agent_id on the topic's roster.
+    agent = Agent(client, topics=[topic], workers=8)
+
+    @agent.on_delegation()
+    def investigate(d: Delivery) -> None:
+        d.reply(model("Investigate.", d.message.content))
+
+    return agent
+
+
 if __name__ == "__main__":
+    build = build_investigator if "--investigator" in sys.argv[2:] else build_agent
     with Client.from_env() as client:
-        build_agent(client, sys.argv[1]).run()
+        build(client, sys.argv[1]).run()

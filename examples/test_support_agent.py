@@ -1,8 +1,6 @@
 """How to test an agent. The fixtures come with laichat-client; run ``pytest``."""
 
-from support_agent import build_agent
-
-from laichat_client import Agent
+from support_agent import build_agent, build_investigator
 
 
 def echo_model(instruction, transcript):
@@ -21,9 +19,7 @@ def test_a_mention_is_answered_with_the_conversation_as_context(chat_server, cha
 
 
 def test_an_investigation_is_delegated_and_concluded(chat_server, chat_client):
-    investigator = Agent(chat_server.client("investigator"), topics=["general"])
-    investigator.client.sync_topic_memberships(["general"])
-    investigator.on_delegation()(lambda d: d.reply("The disk is full."))
+    investigator = build_investigator(chat_server.client("investigator"), "general", lambda *_: "The disk is full.")
 
     with investigator, build_agent(chat_client, "general", echo_model):
         chat_server.say("general", "@Mira please investigate")

@@ -54,12 +54,14 @@ class Connection:
     """A channel with a connection of its own. It dials at the first call; any thread may use or close it."""
 
     def __init__(self, target: str, tls: Tls | None, auth: Authenticator, options: dict[str, Any]) -> None:
-        process.prepare_for_grpc()
+        process.require_grpc_is_safe()
         merged = list({**_CHANNEL_OPTIONS, **options}.items())
-        if tls is None:
-            self._channel = grpc.insecure_channel(target, merged)
-        else:
-            self._channel = grpc.secure_channel(target, tls.credentials(), merged)
+        credentials = tls.credentials() if tls else None
+        with process.changing_channels():
+            if credentials is None:
+                self._channel = grpc.insecure_channel(target, merged)
+            else:
+                self._channel = grpc.secure_channel(target, credentials, merged)
         self._tls = tls
         self._auth = auth
         self._stubs: dict[object, Any] = {}
@@ -112,7 +114,8 @@ class Connection:
         """End every call on this connection with ``UnavailableError``."""
         if not self._closed:
             self._closed = True
-            self._channel.close()
+            with process.changing_channels():
+                self._channel.close()
 
     def _translate(self, error: grpc.RpcError | ValueError, bearer: Bearer) -> ChatError:
         if not isinstance(error, grpc.RpcError):

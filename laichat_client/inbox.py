@@ -60,7 +60,8 @@ class Inbox(queue.Queue[Delivery]):
         self._count_limit: float = max_count
         self._byte_limit = max_bytes
         self._bytes = 0
-        self._reader_waits = False
+        self.is_blocked = False
+        """Whether the reader waits for room."""
         self._clearings = 0
         self._held_until = self._hold_ends = 0.0
 
@@ -69,7 +70,7 @@ class Inbox(queue.Queue[Delivery]):
         items, size, clearings = self.queue, delivery._size, self._clearings
         while items and (len(items) >= self._count_limit or self._bytes + size > self._byte_limit):
             self.not_empty.notify_all()  # A consumer that lets a batch gather need not wait any longer.
-            self._reader_waits = True
+            self.is_blocked = True
             self.not_full.wait()
             if clearings != self._clearings:
                 return
@@ -94,7 +95,7 @@ class Inbox(queue.Queue[Delivery]):
         self._bytes -= delivery._size
         self._arrivals.streak += 1
         # Waking the reader for each free place would pass the GIL back and forth too.
-        if self._reader_waits and (
+        if self.is_blocked and (
             not self.queue or (2 * len(self.queue) <= self._count_limit and 2 * self._bytes <= self._byte_limit)
         ):
             self._wake_reader()
@@ -121,7 +122,7 @@ class Inbox(queue.Queue[Delivery]):
         """
         if self._count_limit == self.maxsize >= len(self.queue):
             self._count_limit, self._byte_limit = math.inf, min(self._bytes, self._max_bytes) + extra_bytes
-            if self._reader_waits:
+            if self.is_blocked:
                 self._held_until, self._hold_ends = monotonic() + _HOLD_STEP, monotonic() + _LONGEST_HOLD
             self._wake_reader()
 
@@ -130,4 +131,4 @@ class Inbox(queue.Queue[Delivery]):
 
     def _wake_reader(self) -> None:
         self.not_full.notify()
-        self._reader_waits = False
+        self.is_blocked = False

@@ -76,6 +76,11 @@ class Ledger:
         return ackable if ackable > self.confirmed else 0
 
     @property
+    def repeatable(self) -> int:
+        """A sequence whose ACK changes nothing, and so only tests that the stream is still the active one, or 0."""
+        return self.stored if self.stored < (self.blocking or 0) else 0
+
+    @property
     def blocking(self) -> int | None:
         """The unmarked sequence that holds the cursor back."""
         return next(iter(self._unmarked), None)

@@ -8,7 +8,7 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from .errors import ConfigError
 
@@ -52,13 +52,29 @@ def wait_until(condition: threading.Condition, done: Callable[[], object], deadl
     return True
 
 
-def prepare_for_grpc() -> None:
-    """Call before a channel is made."""
+def require_grpc_is_safe() -> None:
     pid = os.getpid()
     if any(owner != pid for owner in list(open_streams.values())):
         raise ConfigError(FORKED_BESIDE_STREAM)
-    if _gevent_is_on():
-        _adapt_to_gevent()
+
+
+@contextlib.contextmanager
+def changing_channels() -> Iterator[None]:
+    """Make and close channels inside this."""
+    if not _gevent_is_on():
+        yield
+        return
+    _adapt_to_gevent()
+    # While gRPC knows of a channel under gevent, it parks a thread for credential plugins, which the
+    # SDK does not use. A forked child inherits that thread's wait and hangs at exit. No public API
+    # avoids the thread, so the SDK's channels come and go while gRPC's own flag is down.
+    from grpc._cython import cygrpc
+
+    activated, cygrpc.g_gevent_activated = getattr(cygrpc, "g_gevent_activated", True), False
+    try:
+        yield
+    finally:
+        cygrpc.g_gevent_activated = activated
 
 
 def _gevent_is_on() -> bool:

@@ -15,6 +15,8 @@ HEALTHY_AFTER = 1.5
 """Seconds of life that prove a stream healthy, as a confirmed ACK does."""
 STATUS_SILENCE = 3.0
 """Seconds without a frame, after a rejected ACK, that prove that no ABORTED is on its way."""
+OWNERSHIP_INTERVAL = 2.0
+"""Seconds between repeats of the last ACK while the reader waits for room, and so cannot see an ABORTED."""
 ROTATION_GRACE = 30.0
 """Seconds that a provider gets to come up with a token that the server accepts."""
 

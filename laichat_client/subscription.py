@@ -48,7 +48,7 @@ from .ledger import Ledger
 from .models import Message, PostResult
 from .reminders import Reminders
 from .retry import Backoff, require_backoff, retry_after
-from .stream import ACK_INTERVAL, HEALTHY_AFTER, Chore, Stream, Tolerance
+from .stream import ACK_INTERVAL, HEALTHY_AFTER, OWNERSHIP_INTERVAL, Chore, Stream, Tolerance
 from .transport import Transport, worth_retrying
 
 log = logging.getLogger(__name__)
@@ -266,7 +266,7 @@ class Subscription:
     def _open(self, deadline: float) -> None:
         """Start the threads and wait for the first ready marker."""
         self._first_ready_by = deadline
-        process.prepare_for_grpc()
+        process.require_grpc_is_safe()
         process.open_streams[self] = os.getpid()
         try:
             self._acker.start()
@@ -547,6 +547,8 @@ class Subscription:
             now, stream, sequence = monotonic(), self._stream, self._ledger.due
             due_at, chore = math.inf, Chore.NONE
             if stream:
+                if not sequence and self._inbox.is_blocked and now - stream.answered_at > OWNERSHIP_INTERVAL:
+                    sequence = self._ledger.repeatable
                 due_at, chore = stream.next_chore(ack_due=bool(sequence), flushing=bool(self._flushes))
             blocker = self._handed_out_blocker()
             overdue = self._reminders.is_overdue(blocker, now)

@@ -3,8 +3,10 @@ import re
 
 import pytest
 
-from laichat_client import Agent, HandlerError
+from laichat_client import Agent, Backoff, HandlerError
 from laichat_client.agent import directory, mentions
+
+from .support.waiting import until
 
 
 @pytest.fixture
@@ -125,10 +127,10 @@ def test_a_rename_from_anywhere_counts_for_the_very_next_message(server, agent):
 def test_a_backlog_of_mentions_shares_its_lookups(fake):
     last = fake.backlog(500, content="@somebody hello")[-1]
     agent = Agent(fake.client(), ["ops"], workers=4)
-    assert recording(agent.on_message(mentioned=True)) == []
+    seen = recording(agent.on_message(mentioned=True))
     with agent:
         fake.server.wait_until_processed("bot", fake.server.messages("ops")[-1], timeout=20)
-    assert fake.cursor() == last and fake.calls("GetMyParticipant") < 50
+    assert seen == [] and fake.cursor() == last and fake.calls("GetMyParticipant") < 50
 
 
 @pytest.mark.parametrize(
@@ -146,6 +148,9 @@ def test_a_backlog_of_mentions_shares_its_lookups(fake):
         ("İpek", "@ipek", True),
         ("राम", "@रामा", False),
         ("米拉", "＠米拉，你好", True),
+        ("米拉", "请问@米拉さん", True),
+        ("米拉", "@米拉拉", False),
+        ("helper", "@helper님 안녕", True),
         ("C++ (bot)", "@c++ (BOT) hi", True),
         ("", "@ hi", False),
     ],
@@ -209,8 +214,34 @@ def test_what_cannot_work_is_refused_when_it_is_registered(server, agent, regist
 
 
 def test_an_async_handler_behind_a_wrapper_acknowledges_nothing(server, agent):
-    agent.on_message()(lambda d: agent.stop() or coroutine(d))
+    agent.on_message()(lambda d: coroutine(d))
     agent.client.subscribe("ops").close()
     server.say("ops", "hello")
     pytest.raises(HandlerError, agent.run).match("returned a coroutine")
     assert server.cursor("helper", "ops") == 0
+
+
+def test_a_failed_lookup_routes_nothing_and_waiting_workers_share_it(server, chat_client):
+    old = chat_client.post_message("ops", "before the run")
+    agent = Agent(server.client("helper", timeout=0.5), ["ops"], workers=8, retry=Backoff(0.01, 0.01))
+    seen = recording(agent.on_message(mentioned=True, reply_to_me=True))
+    chat_client.update_profile(display_name="Mira")
+    with agent:
+        server.fail_next("GetMessage", "PERMISSION_DENIED")
+        server.fail_next("GetMessage", "INTERNAL", count=3)
+        server.say("ops", "@helper?", reply_to=old)
+        settle(server)
+        assert seen == ["@helper?"]
+        lookups = server.calls("GetMyParticipant")
+        server.delay("GetMyParticipant", 60)
+        for _ in range(8):
+            server.say("ops", "@Mira?")
+        until(lambda: agent._runner._running == 8)
+    assert server.calls("GetMyParticipant") - lookups <= 2 and server.cursor("helper", "ops") == 2
+
+
+def test_no_handler_starts_once_the_agent_is_stopped_during_routing(server, agent):
+    seen = recording(agent.on_message(when=lambda d: agent.stop() or True))
+    server.rewind("helper", server.say("ops", "hello").topic_id)
+    agent.run()
+    assert (seen, server.cursor("helper", "ops")) == ([], 0)

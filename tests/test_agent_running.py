@@ -5,6 +5,7 @@ import sys
 import threading
 import time
 from collections import Counter, defaultdict
+from concurrent import futures
 
 import pytest
 
@@ -40,7 +41,9 @@ def test_one_worker_keeps_the_order_of_the_whole_topic(fake):
     assert gate.runs == [message.sequence for message in said]
 
 
-def test_conversations_keep_their_order_across_workers_failures_and_reconnects(fake):
+@pytest.mark.parametrize("room", [1, 10, schedule.MAX_JOBS])
+def test_conversations_keep_their_order_across_workers_failures_and_reconnects(fake, monkeypatch, room):
+    monkeypatch.setattr(schedule, "MAX_JOBS", room)
     dice, done, active, failed = random.Random(7), defaultdict(list), set(), set()
     agent = Agent(fake.client(), ["ops"], workers=8, retry=QUICK, reconnect=QUICK)
 
@@ -204,6 +207,7 @@ def test_stopping_lets_running_handlers_finish_and_starts_nothing_new(service, c
     until(lambda: gate.runs)
     pytest.raises(RuntimeError, agent.run).match("already")
     agent.stop()
+    pytest.raises(futures.TimeoutError, run.result, 0.3)
     gate.open()
     run.result(10)
     assert (gate.runs, service.cursor()) == (said[:1], said[0])

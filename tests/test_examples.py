@@ -78,3 +78,23 @@ def test_the_archiver_has_no_gap_and_no_duplicate_across_kills(service, client, 
         child.process.terminate()
         child.succeed()
     assert [Message.from_dict(json.loads(data)) for data in rows("data")] == list(client.history("ops", after=0))
+
+
+def test_the_archiver_subscribes_before_it_backfills_and_marks_only_what_it_stored(service, tmp_path):
+    with Child(EXAMPLES / "archiver.py", "ops", tmp_path / "chat.db", env=service.environment()) as child:
+        until(lambda: service.calls("History"))
+        assert service.streams() == 1
+        (stored,) = service.say()
+        until(lambda: service.cursor() == stored)
+        with closing(sqlite3.connect(tmp_path / "chat.db")) as db:
+            db.execute("DROP TABLE messages")
+        service.say()
+        assert child.finish()[0] == 1
+    assert service.cursor() == stored
+
+
+def test_the_cron_job_fails_when_its_marks_are_not_stored(service):
+    service.backlog(1)
+    service.fail("Acknowledge", "PERMISSION_DENIED", count=100)
+    with Child(EXAMPLES / "cron_job.py", "ops", env=service.environment()) as child:
+        assert child.finish()[:2] == (1, "")

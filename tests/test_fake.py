@@ -122,3 +122,11 @@ def test_a_server_that_is_never_closed_does_not_hold_up_exit():
     """
     with Child.running(source, env=clean_environment()) as child:
         child.succeed(timeout=20)
+
+
+def test_a_wait_for_a_message_that_was_never_delivered_does_not_pass(fake):
+    early = fake.server.say("ops", "before the first subscription")
+    fake.client().subscribe("ops").close()
+    pytest.raises(ValueError, fake.server.wait_until_processed, "bot", early).match("rewind")
+    fake.server.rewind("bot", "ops")
+    assert take(fake.client().subscribe("ops"), 1)[0].message == early

@@ -18,7 +18,7 @@ def test_reading_ahead_is_bounded_and_holds_deliveries_back_until_the_reader_sto
 
     reader = in_thread(read)
     for queued in (2, 7, 7):  # The second request for more room changes nothing.
-        until(lambda: box._reader_waits)
+        until(lambda: box.is_blocked)
         assert box.qsize() == queued
         with arrivals.lock:
             box.read_ahead(50)

@@ -193,6 +193,12 @@ def test_under_gevent_a_signal_handler_may_close(service):
     assert service.cursor() == sequence
 
 
+def test_under_gevent_a_forked_child_of_a_used_client_works_and_exits(service):
+    lines = ["client.list_topics()", "for _ in range(3): forked(client.list_topics), forked(lambda: None)"]
+    with script(service, FORK, *lines, before=f"{GEVENT}; {QUIET_FORK}") as child:
+        assert child.finish()[0] == 0
+
+
 def test_the_package_imports_beside_another_chat_proto(service):
     rival = """
 from google.protobuf import descriptor_pb2, descriptor_pool

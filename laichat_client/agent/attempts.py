@@ -2,17 +2,25 @@
 
 from __future__ import annotations
 
+import asyncio
 import logging
+import traceback
+from collections.abc import Callable, Iterator
+from time import monotonic
 
 from ..client import Client
-from ..errors import OUTAGE_ERRORS, HandlerError, ReplyDepthError
+from ..errors import ChatError, HandlerError, ReplyDepthError, TokenError
 from ..retry import Backoff
+from ..stream import Tolerance
 from ..text import printable
+from ..transport import worth_retrying
 from .directory import Directory
 from .routing import Handlers, finished
 from .schedule import Job
 
 log = logging.getLogger(__name__)
+
+DOUBTFUL_OUTAGE_GRACE = 30.0
 
 
 class Attempts:
@@ -22,56 +30,75 @@ class Attempts:
         self._limit = limit
         self._retry = retry
 
-    def make(self, job: Job, directory: Directory) -> float | None:
+    def make(self, job: Job, directory: Directory, stopping: Callable[[], bool]) -> float | None:
         """Try the job once. Return ``None`` if it is processed, or the seconds until the next try.
 
         Raises ``HandlerError`` when nothing is left to try.
         """
         try:
-            if job.failures < self._limit:
-                again = job.failures or job.outages
-                self._handlers.run(
-                    job.delivery._for_another_attempt("reply") if again else job.delivery, job, directory
-                )
-            elif self._handlers.on_error and job.error:
+            if job.error is not None and self._handlers.on_error is not None:
                 finished(self._handlers.on_error(job.delivery._for_another_attempt("error"), job.error))
-        except ReplyDepthError as error:
-            log.warning("left %r unanswered: %s", job.delivery, error)
-        except Exception as error:
-            # A client that is closed under a handler is no fault of the message either.
-            if _is_outage(error) or self._client._transport.closed:
-                return self._after_outage(job, error)
-            return self._after_failure(job, error, directory)
-        return None
+                return None
+            delivery = job.delivery._for_another_attempt("reply") if job.failures or job.outages else job.delivery
+            # The choice is kept: asked again, a predicate could disown the message that its handler failed on.
+            if job.handler is None:
+                job.handler = self._handlers.choose(delivery, job, directory)
+            if job.handler is not None:
+                if stopping():  # Choosing may have taken a while.
+                    return 0.0
+                finished(job.handler(delivery))
+            return None
+        except Exception as raised:
+            error = raised
+        except asyncio.CancelledError as cancelled:  # From asyncio.run() in a handler; it is no Exception.
+            error = RuntimeError("the handler's asyncio task was cancelled")
+            error.__cause__ = cancelled
+        if any(isinstance(cause, ReplyDepthError) for cause in _causes(error)):
+            log.warning("left %r unanswered: %s", job.delivery, _describe(error))
+            return None
+        # A client that is closed under a handler is no fault of the message either.
+        if self._client._transport.closed or any(self._is_outage(cause, job) for cause in _causes(error)):
+            job.outages += 1
+            level = logging.WARNING if job.outages == 1 else logging.INFO
+            log.log(level, "%r waits for the chat service: %s", job.delivery, _describe(error))
+            return self._retry.delay(job.outages)
+        return self._after_failure(job, error) or self.make(job, directory, stopping)
 
-    def _after_outage(self, job: Job, error: Exception) -> float:
-        job.outages += 1
-        level = logging.WARNING if job.outages == 1 else logging.INFO
-        log.log(level, "%r waits for the chat service: %s", job.delivery, _describe(error))
-        return self._retry.delay(job.outages)
+    def _is_outage(self, error: BaseException, job: Job) -> bool:
+        if not isinstance(error, ChatError):
+            return False
+        if isinstance(error, TokenError) or worth_retrying(error):
+            return True
+        # What a subscription would outlive, such as INTERNAL, may also be this message's own fault.
+        now = monotonic()
+        if not Tolerance(self._client._auth.can_rotate).is_transient(error, now):
+            return False
+        job.doubtful_since = job.doubtful_since or now
+        return now - job.doubtful_since < DOUBTFUL_OUTAGE_GRACE
 
-    def _after_failure(self, job: Job, error: Exception, directory: Directory) -> float | None:
-        if job.failures == self._limit:
+    def _after_failure(self, job: Job, error: Exception) -> float | None:
+        """Return the pause before the next attempt, or ``None`` when it is the turn of ``on_error``."""
+        if job.error is not None:
             raise _handler_error(job, "on_error", error) from error
         job.failures += 1
-        job.error = error
-        log.warning("attempt %d of %d at %r failed: %s", job.failures, self._limit, job.delivery, _describe(error))
         if job.failures < self._limit:
+            log.warning("attempt %d of %d at %r failed: %s", job.failures, self._limit, job.delivery, _describe(error))
             return self._retry.delay(job.failures)
         if self._handlers.on_error is None:
             raise _handler_error(job, "the handler", error) from error
-        return self.make(job, directory)
+        frames = "".join(traceback.format_tb(error.__traceback__)).rstrip()
+        log.error("gave up on %r, which goes to on_error: %s\n%s", job.delivery, _describe(error), frames)
+        job.error = error
+        return None
 
 
-def _is_outage(error: BaseException | None) -> bool:
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
     """Look through ``raise ... from``, as handlers wrap the SDK's errors in their own."""
     seen = set()
     while error is not None and id(error) not in seen:
-        if isinstance(error, OUTAGE_ERRORS):
-            return True
+        yield error
         seen.add(id(error))
         error = error.__cause__
-    return False
 
 
 def _describe(error: Exception) -> str:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import copy
 import threading
 import time
 from collections import OrderedDict
 from typing import NamedTuple
 
 from ..client import Client
-from ..errors import NotFoundError
+from ..errors import ChatError, NotFoundError
 from ..models import Message
 from . import mentions
 
@@ -29,6 +30,8 @@ class Directory:
         self._names_read_at = time.monotonic()
         self._me = client.get_my_participant()
         self.author_id = self._me.author_id
+        self._names_failure: ChatError | None = None
+        self._names_failed_at = 0.0
         self._names_lock = threading.Lock()
         self._parents: OrderedDict[str, Parent] = OrderedDict()
         self._parents_lock = threading.Lock()
@@ -39,15 +42,25 @@ class Directory:
             return False
         if mentions.mentions(text, [self._me.agent_id]):  # The one name that never changes.
             return True
+        began = time.monotonic()
         with self._names_lock:
             # A cache that merely expires would skip, for good, a message sent right after a rename.
             # Names read after a message arrived are right for it, and for all that arrived with it.
             if self._names_read_at <= arrived_at:
-                time.sleep(max(self._names_read_at + _NAME_LOOKUP_SPACING - time.monotonic(), 0))
-                asked_at = time.monotonic()
-                self._me = self._client.get_my_participant()
-                self._names_read_at = asked_at
+                self._read_names(began)
         return mentions.mentions(text, [self._me.display_name, *self._me.aliases.values()])
+
+    def _read_names(self, wanted_since: float) -> None:
+        if self._names_failure and self._names_failed_at > wanted_since:
+            raise copy.copy(self._names_failure)  # Or each waiting worker would sit out a timeout of its own.
+        time.sleep(max(self._names_read_at + _NAME_LOOKUP_SPACING - time.monotonic(), 0))
+        asked_at = time.monotonic()
+        try:
+            self._me = self._client.get_my_participant()
+        except ChatError as error:
+            self._names_failure, self._names_failed_at = error, time.monotonic()
+            raise
+        self._names_read_at = asked_at
 
     def remember(self, message: Message) -> Parent:
         delegation = message.delegation

@@ -144,6 +144,7 @@ class Agent:
         after running handlers have finished and the marks are flushed.
         """
         runner = self._unused_runner()
+        runner.awaited = True
         try:
             with _stopping_on_signals(runner):
                 runner.start(self.client, self._topics, self._options)

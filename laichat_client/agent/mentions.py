@@ -5,6 +5,8 @@ from __future__ import annotations
 import unicodedata
 from collections.abc import Iterable
 
+_UNSPACED_SCRIPTS = {"CJK", "HIRAGANA", "KATAKANA", "HANGUL", "THAI", "LAO", "KHMER", "MYANMAR"}
+
 
 def fold(text: str) -> str:
     """Make equal what people read as equal: letter case, accents typed apart, and the Turkish i's."""
@@ -17,7 +19,15 @@ def _continues_word(character: str) -> bool:
     return character == "_" or (character != "" and unicodedata.category(character)[0] in "LMN")
 
 
-def _continues_name(rest: str) -> bool:
+def _unspaced_script(character: str) -> str | None:
+    """Name the character's script if it joins words, or particles to names, without a space."""
+    script = unicodedata.name(character, "").partition(" ")[0].partition("-")[0] if character else ""
+    return script if script in _UNSPACED_SCRIPTS else None
+
+
+def _continues_name(last: str, rest: str) -> bool:
+    if _unspaced_script(last) != _unspaced_script(rest[:1]) and rest[:1].isalpha():
+        return False  # "@helperさん": the change of script is all the boundary there is.
     # "@ops-lead" does not mention "ops", but "@ops- wake up" does.
     return _continues_word(rest[:1]) or (rest[:1] == "-" and _continues_word(rest[1:2]))
 
@@ -26,7 +36,8 @@ def _starts_mention(text: str, at: int) -> bool:
     # An "@" inside a word is a mail address. Emoji end in a mark, so look past marks for a letter.
     while at and unicodedata.category(text[at - 1])[0] == "M":
         at -= 1
-    return not _continues_word(text[at - 1 : at])
+    before = text[at - 1 : at]
+    return not _continues_word(before) or _unspaced_script(before) is not None
 
 
 def could_mention(folded: str) -> bool:
@@ -42,7 +53,7 @@ def _find(text: str, needle: str, *, whole: bool) -> bool:
     at = text.find(needle)
     while at >= 0:
         end = at + len(needle)
-        if _starts_mention(text, at) and not (whole and _continues_name(text[end : end + 2])):
+        if _starts_mention(text, at) and not (whole and _continues_name(needle[-1], text[end : end + 2])):
             return True
         at = text.find(needle, at + 1)
     return False

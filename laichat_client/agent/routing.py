@@ -68,14 +68,13 @@ class Handlers:
         self.routes.append(route)
         self.needs_parents |= route.reply_to_me or route.kind is Kind.DELEGATION_REPLY
 
-    def run(self, delivery: Delivery, job: Job, directory: Directory) -> None:
-        """Run the first handler that matches, if any does."""
-        if delivery.message.author_id == directory.author_id:
-            return
-        for route in self.routes:
-            if route.matches(delivery, job, directory):
-                finished(route.handler(delivery))
-                return
+    def choose(self, delivery: Delivery, job: Job, directory: Directory) -> Callable[[Delivery], object] | None:
+        """Return the first handler that matches, if any does."""
+        if delivery.message.author_id != directory.author_id:
+            for route in self.routes:
+                if route.matches(delivery, job, directory):
+                    return route.handler
+        return None
 
 
 def finished(result: object) -> object:

@@ -32,6 +32,7 @@ class Runner:
         self.lanes: list[Lane] = []
         self.begun = False
         self.dispatching = False
+        self.awaited = False
         self.over = False
         self._handlers = handlers
         self._attempts = attempts
@@ -43,7 +44,7 @@ class Runner:
         self._changed = process.Condition(self._lock)
         self._schedule = Schedule()
         self._full: set[Lane] = set()
-        self._running = 0
+        self._running = self._unmarked_at_stop = 0
         self._stopping = self._hurrying = self._drained = False
         self._failure: BaseException | None = None
 
@@ -71,7 +72,7 @@ class Runner:
     def stop(self, failure: BaseException | None = None, *, hurry: bool = False) -> None:
         """Start nothing new; with ``hurry``, give up on running handlers too. Safe in a signal handler."""
         with self._lock:
-            self._failure = self._failure or failure
+            self._failure = failure if self._failure is None else self._failure
             self._stopping = True
             self._hurrying |= hurry
             for condition in (self._arrivals.condition, self._work, self._changed):
@@ -86,7 +87,7 @@ class Runner:
             self.stop(hurry=not self._drained)
             self._close()
             self.over = True
-        if self._failure:
+        if self._failure is not None:
             raise self._failure
 
     def _close(self) -> None:
@@ -102,6 +103,8 @@ class Runner:
         except BaseException as failure:
             self.stop(failure)
         try:
+            if self._failure is not None and not self.awaited:  # It may be long until `with agent` is left.
+                log.error("the agent is stopping: %s", self._failure)
             self._drain()
         finally:
             with self._lock:
@@ -135,9 +138,9 @@ class Runner:
         deadline = None if self._drain_timeout is None else monotonic() + self._drain_timeout
         with self._lock:
             process.wait_until(self._changed, lambda: not self._running or self._hurrying, deadline)
-            abandoned = self._running
+            abandoned = self._running + self._unmarked_at_stop
         if abandoned:
-            log.warning("stopped with %d handlers still running; their messages will be replayed", abandoned)
+            log.warning("stopped with %d handlers unfinished or unacknowledged; they will run again", abandoned)
         self._close()
 
     # The worker threads
@@ -145,11 +148,14 @@ class Runner:
     def _serve(self, directory: Directory) -> None:
         while job := self._next_job():
             try:
-                pause = self._attempts.make(job, directory)
+                pause = self._attempts.make(job, directory, self._is_stopping)
             except BaseException as failure:  # HandlerError, or SystemExit and its kind from a handler.
                 self.stop(failure)
                 pause = 0.0
             self._settle(job, pause)
+
+    def _is_stopping(self) -> bool:
+        return self._stopping
 
     def _next_job(self) -> Job | None:
         with self._lock:
@@ -165,7 +171,8 @@ class Runner:
         with self._lock:
             self._running -= 1
             if pause is None:
-                lane.finish(job)
+                if not lane.finish(job) and self._stopping:
+                    self._unmarked_at_stop += 1
                 self._schedule.offer(lane)
             else:
                 self._schedule.postpone(job, monotonic() + pause)

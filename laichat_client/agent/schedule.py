@@ -13,6 +13,8 @@ import heapq
 from array import array
 from bisect import bisect_left, insort
 from collections import OrderedDict, deque
+from collections.abc import Callable
+from dataclasses import dataclass
 
 from ..delivery import Delivery
 from ..models import Topic
@@ -23,28 +25,21 @@ MAX_BYTES = 32 << 20
 _REMEMBERED_SEQUENCES = 20_000
 
 
+@dataclass(slots=True, eq=False)
 class Job:
-    __slots__ = (
-        "arrived_at",
-        "conversation",
-        "delivery",
-        "error",
-        "failures",
-        "lane",
-        "outages",
-        "sequence",
-        "started",
-    )
-
-    def __init__(self, lane: Lane, delivery: Delivery, conversation: str, arrived_at: float) -> None:
-        self.lane = lane
-        self.delivery = delivery
-        self.sequence = delivery._sequence
-        self.conversation = conversation
-        self.arrived_at = arrived_at
-        self.started = False
-        self.failures = self.outages = 0
-        self.error: Exception | None = None
+    lane: Lane
+    delivery: Delivery
+    sequence: int
+    size: int
+    conversation: str
+    arrived_at: float
+    started: bool = False
+    handler: Callable[[Delivery], object] | None = None
+    failures: int = 0
+    outages: int = 0
+    doubtful_since: float = 0.0
+    error: Exception | None = None
+    """What the last attempt raised, once the job has passed to ``on_error``."""
 
 
 class Seen:
@@ -107,8 +102,8 @@ class Lane:
                 return
             self._dropped.remove(sequence)
         conversation = "" if self._serial else delivery.message.root_message_id or delivery.message.id
-        job = self._jobs[sequence] = Job(self, delivery, conversation, now)
-        self._bytes += delivery._size
+        job = self._jobs[sequence] = Job(self, delivery, sequence, delivery._size, conversation, now)
+        self._bytes += job.size
         if line := self._lines.get(conversation):
             line.append(job)
         else:
@@ -128,9 +123,9 @@ class Lane:
         job.started = True
         return job
 
-    def finish(self, job: Job) -> None:
-        if self._is_current(job.delivery):  # Otherwise the replay is marked when it arrives.
-            self._mark(job.delivery)
+    def finish(self, job: Job) -> bool:
+        """Return whether the job's mark counted. If not, its replay is marked when it arrives."""
+        marked = self._is_current(job.delivery) and self._mark(job.delivery)
         self._forget(job)
         line = self._lines[job.conversation]
         line.popleft()
@@ -138,10 +133,11 @@ class Lane:
             self.release(line[0])
         else:
             del self._lines[job.conversation]
+        return marked
 
     def _forget(self, job: Job) -> None:
         del self._jobs[job.sequence]
-        self._bytes -= job.delivery._size
+        self._bytes -= job.size
 
     def _drop_unstarted(self) -> None:
         self._latest = None

@@ -31,7 +31,7 @@ def sandbox(options: Namespace) -> None:
     with FakeChatServer(port=options.port) as server:
         for slug in slugs:
             # With a cursor from the start, the agent also gets what was typed before it connected.
-            server.client(options.agent).subscribe(server.add_topic(slug)).close()
+            server.rewind(options.agent, server.add_topic(slug))
         screen = _Screen(server, slugs)
         write(_instructions(server, options.agent, slugs))
         done = threading.Event()

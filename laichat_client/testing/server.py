@@ -130,6 +130,12 @@ class FakeChatServer:
         with self._changed:
             self._service.sequence += checks.integer("count", count)
 
+    def rewind(self, agent: str, topic: TopicLike) -> None:
+        """Make the whole topic the backlog of the agent's next subscription, instead of starting at the head."""
+        with self._changed:
+            consumer = checks.text("agent", agent), self._topic_id(topic)
+            self._service.cursors[consumer] = self._service.starting_points[consumer] = 0
+
     # Looking inside
 
     def messages(self, topic: TopicLike) -> list[Message]:
@@ -155,7 +161,8 @@ class FakeChatServer:
     def wait_until_processed(self, agent: str, message: MessageLike, timeout: float = 5.0) -> None:
         """Block until the agent's cursor has reached the message.
 
-        Raises ``TimeoutError`` that names the cursor and the message that holds it.
+        Raises ``TimeoutError`` that names the cursor and the message that holds it, and ``ValueError``
+        if the message is older than the agent's first subscription and so was never delivered.
         """
         __tracebackhide__ = True
         message_id = checks.message_id("the message", message)
@@ -169,6 +176,11 @@ class FakeChatServer:
             ):
                 slug, why = self._service.topics[topic_id].slug, self._explain_cursor(agent, topic_id)
                 raise TimeoutError(f"{agent!r} has not processed sequence {sequence} of {slug!r} in {timeout} s: {why}")
+            if sequence <= self._service.starting_points[agent, topic_id]:
+                raise ValueError(
+                    f"{agent!r} never got sequence {sequence}: a first subscription starts at the head; "
+                    "say it after subscribing, or call rewind() before"
+                )
 
     # Breaking things
 

@@ -68,6 +68,7 @@ class Service:
         self.logs: dict[str, list[pb.Message]] = {}
         self.messages: dict[str, pb.Message] = {}
         self.cursors: dict[tuple[str, str], int] = {}
+        self.starting_points: dict[tuple[str, str], int] = {}
         self.feeds: dict[str, dict[str, Feed]] = {}
         self._by_key: dict[tuple[str, str], pb.Message] = {}
         self._participants: dict[str, pb.Participant] = {}
@@ -166,6 +167,7 @@ class Service:
         topic_id = self.topic(request.topic_id).id
         log = self.logs[topic_id]
         cursor = self.cursors.setdefault((agent, topic_id), log[-1].sequence if log else 0)
+        self.starting_points.setdefault((agent, topic_id), cursor)
         if replaced := self.feeds[topic_id].get(agent):
             replaced.end(Refusal("ABORTED", "the subscription was replaced"))
         feed = Feed(agent, topic_id, position=bisect_right(log, cursor, key=_sequence_of), backlog=len(log))

@@ -1,7 +1,6 @@
 import http.client
 import json
 import socket
-import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
@@ -122,7 +121,6 @@ def test_slow_calls_overlap_in_one_gevent_worker(site, fake, options):
     site.assert_stops_cleanly()
 
 
-@pytest.mark.xfail(raises=subprocess.TimeoutExpired, strict=True, reason="the workers hang in gRPC's exit handler")
 def test_workers_exit_when_the_master_was_patched_by_gevent_and_used_the_client(site, tmp_path):
     (tmp_path / "use_in_master.py").write_text("import gevent.monkey\ngevent.monkey.patch_all()\n" + HOOKS)
     site.serve(GEVENT + USED_IN_MASTER)
