@@ -1,14 +1,12 @@
-# Each target makes the virtual environment that it needs.
+# Each target makes the virtual environment that it needs. docs/contributing.rst describes them.
 PYTHON ?= python3
 PEER ?= ../shared/peer
 BIN := .venv/bin
 # Most tests wait for timers, so more workers than cores pay off.
 PYTEST := -m pytest -q -n 4
+LOWEST := $(shell sed -n '/^install_requires/,/^$$/s/>=/==/p' setup.cfg)
 
-# $(call environment,folder,python,what to install)
-environment = $(2) -m venv --clear $(1) && $(1)/bin/python -m pip install -q $(3) && touch $(1)/installed
-
-.PHONY: demo test lint protos interop integration
+.PHONY: demo test lint protos versions interop integration docs package soak bench
 
 demo: .venv-demo/installed
 	@.venv-demo/bin/python examples/demo.py
@@ -25,7 +23,11 @@ lint: .venv/installed
 protos: .venv/installed
 	$(BIN)/python tools/generate_protos.py
 
-# The tests that use the `service` fixture, against a grpc-go server in $(PEER).
+versions: .venv-lowest/installed .venv-newest/installed
+	.venv-lowest/bin/python $(PYTEST)
+	.venv-newest/bin/python $(PYTEST)
+
+# The first line builds the server once, before the workers all try to.
 interop: .venv/installed
 	$(PEER)/run </dev/null >/dev/null
 	$(BIN)/python $(PYTEST) --peer=$(PEER) tests
@@ -34,13 +36,29 @@ integration: .venv-integration/installed
 	tools/install_servers.sh
 	.venv-integration/bin/python -m pytest -q tests/integration
 
-.venv/installed: setup.cfg
-	$(call environment,$(@D),$(PYTHON),-e '.[test$(comma)dev]')
+docs: .venv-docs/installed
+	.venv-docs/bin/sphinx-build -q -E -W --keep-going docs build/docs
 
-.venv-demo/installed: setup.cfg
-	$(call environment,$(@D),$(PYTHON),-e .)
+package: .venv/installed
+	tools/check_package.sh $(BIN)/python
 
-.venv-integration/installed: setup.cfg
-	$(call environment,$(@D),$(PYTHON),-e '.[test$(comma)integration]')
+soak: .venv/installed
+	$(BIN)/python -m pytest -q -s --soak tests/test_chaos.py tests/test_resources.py $(ARGS)
 
-comma := ,
+bench: .venv-bench/installed
+	.venv-bench/bin/python -m benchmarks $(ARGS)
+
+.venv/installed: INSTALL = '.[test,dev]'
+.venv-demo/installed: INSTALL = .
+.venv-docs/installed: INSTALL = '.[docs]'
+.venv-bench/installed: INSTALL = '.[bench]'
+.venv-integration/installed: INSTALL = '.[test,integration]'
+.venv-newest/installed: INSTALL = '.[test]'
+.venv-newest/installed: PYTHON = "$$(tools/find_python.sh 3.13)"
+.venv-lowest/installed: INSTALL = '.[test]' $(LOWEST)
+.venv-lowest/installed: PYTHON = "$$(tools/find_python.sh 3.10)"
+
+%/installed: setup.cfg
+	$(PYTHON) -m venv --clear $*
+	$*/bin/python -m pip install -q -e $(INSTALL)
+	@touch $@

@@ -6,7 +6,6 @@ import contextlib
 import hashlib
 import os
 from collections.abc import Iterable, Iterator, Mapping
-from functools import partial
 from typing import Any
 
 from . import batches, checks, history, settings, subscription
@@ -14,11 +13,13 @@ from ._proto import chat_pb2 as pb
 from ._proto import rpc
 from .auth import Authenticator, TokenProvider
 from .checks import FilePath, MessageLike, ParticipantLike, TopicLike
-from .connection import MAX_MESSAGE_BYTES, Connection
+from .connection import MAX_MESSAGE_BYTES, Endpoint
 from .errors import (
     ChatError,
     ConfigError,
+    FailedPreconditionError,
     IdempotencyConflictError,
+    InvalidArgumentError,
     MessageTooLargeError,
     NotFoundError,
     ReplyDepthError,
@@ -59,6 +60,8 @@ class Client:
     :param channel_options: gRPC channel arguments, as pairs. They override the SDK's.
     """
 
+    _description = "being made"
+
     def __init__(
         self,
         address: str,
@@ -72,7 +75,8 @@ class Client:
         retry: Backoff = _RETRY,
         channel_options: Iterable[tuple[str, Any]] = (),
     ) -> None:
-        self._auth = auth = Authenticator(token)
+        auth = Authenticator(token)
+        settings.refuse_swapped(address, token)
         del token  # Error reporters show the local variables of a traceback.
         if insecure not in (True, False):
             raise ConfigError("insecure must be True or False")  # The string "false" would turn TLS off.
@@ -82,10 +86,11 @@ class Client:
             timeout = checks.seconds("timeout", timeout, zero=False)
         except ValueError as error:
             raise ConfigError(str(error)) from None
-        self._address = settings.grpc_target(address, insecure)
-        self._tls = None if insecure else Tls(ca_file, cert_file, key_file)
-        dial = partial(Connection, self._address, self._tls, auth, settings.channel_options(channel_options))
-        self._transport = Transport(dial, timeout, require_backoff("retry", retry), auth.can_rotate)
+        target = settings.grpc_target(address, insecure)
+        tls = None if insecure else Tls(ca_file, cert_file, key_file)
+        endpoint = Endpoint(target, tls, auth, settings.channel_options(channel_options))
+        self._transport = Transport(endpoint, timeout, require_backoff("retry", retry))
+        self._description = f"of {target}, {'TLS' if tls else 'plaintext'}"
         self._topic_ids: dict[str, str] = {}
 
     @classmethod
@@ -100,7 +105,7 @@ class Client:
     @property
     def address(self) -> str:
         """The server's address as it is dialled."""
-        return self._address
+        return self._transport.endpoint.target
 
     def close(self) -> None:
         """Close the subscriptions, then end other calls with ``ClosedError``. Safe in a signal handler."""
@@ -117,7 +122,7 @@ class Client:
         self.close()
 
     def __repr__(self) -> str:
-        return f"<Client of {self._address}, {'TLS' if self._tls else 'plaintext'}>"
+        return f"<Client {self._description}>"
 
     # Topics
 
@@ -218,9 +223,14 @@ class Client:
         key = os.urandom(16).hex() if idempotency_key is None else checks.text("idempotency_key", idempotency_key)
         deadline = self._transport.deadline(timeout)
         parent = None if reply_to is None else checks.message_or_id("reply_to", reply_to)
-        if isinstance(parent, Message):
-            parent = _id_with_room_below(parent)
-        return self._post(topic, content, parent, delegate_to, delegation_kind, key, deadline)
+        parent_id = _id_with_room_below(parent) if isinstance(parent, Message) else parent
+        try:
+            return self._post(topic, content, parent_id, delegate_to, delegation_kind, key, deadline)
+        except (FailedPreconditionError, InvalidArgumentError):
+            if isinstance(parent, str):  # The status for a reply that is too deep is unspecified.
+                with contextlib.suppress(RpcError):
+                    _id_with_room_below(self._get_message(parent, deadline))
+            raise
 
     def reply(
         self,

@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import time
 from collections.abc import Generator, Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
 import grpc
@@ -34,6 +35,8 @@ _CHANNEL_OPTIONS: dict[str, Any] = {
     # gRPC redials on a schedule of its own, by default up to two minutes apart.
     "grpc.initial_reconnect_backoff_ms": 100,
     "grpc.max_reconnect_backoff_ms": 1000,
+    # The SDK retries by itself, and gRPC's retry layer keeps a failed stream's channel alive.
+    "grpc.enable_retries": 0,
     # For a stream left behind on a draining connection, which probes no longer travel on.
     # grpc-go drops clients that ping more often than every five minutes.
     "grpc.keepalive_time_ms": 310_000,
@@ -50,20 +53,30 @@ _ERROR_CLASSES = {error.code: error for error in RpcError.__subclasses__()}
 _CLOSED_HERE = "the connection was closed"
 
 
+@dataclass
+class Endpoint:
+    """How to reach the server, and as whom."""
+
+    target: str
+    tls: Tls | None
+    auth: Authenticator
+    options: dict[str, Any] = field(repr=False)
+    has_answered: bool = False
+
+
 class Connection:
     """A channel with a connection of its own. It dials at the first call; any thread may use or close it."""
 
-    def __init__(self, target: str, tls: Tls | None, auth: Authenticator, options: dict[str, Any]) -> None:
+    def __init__(self, endpoint: Endpoint) -> None:
         process.require_grpc_is_safe()
-        merged = list({**_CHANNEL_OPTIONS, **options}.items())
-        credentials = tls.credentials() if tls else None
+        options = list({**_CHANNEL_OPTIONS, **endpoint.options}.items())
+        credentials = endpoint.tls.credentials() if endpoint.tls else None
         with process.changing_channels():
             if credentials is None:
-                self._channel = grpc.insecure_channel(target, merged)
+                self._channel = grpc.insecure_channel(endpoint.target, options)
             else:
-                self._channel = grpc.secure_channel(target, credentials, merged)
-        self._tls = tls
-        self._auth = auth
+                self._channel = grpc.secure_channel(endpoint.target, credentials, options)
+        self._endpoint = endpoint
         self._stubs: dict[object, Any] = {}
         self._closed = False
 
@@ -71,7 +84,7 @@ class Connection:
         self, method: rpc.Method[rpc.Request, rpc.Response], request: rpc.Request, deadline: float
     ) -> rpc.Response:
         """Make one attempt, which ends by the deadline on the monotonic clock."""
-        bearer = self._auth.bearer()
+        bearer = self._endpoint.auth.bearer()
         try:
             stub = self._stubs.get(method)
             if stub is None:
@@ -82,6 +95,7 @@ class Connection:
         except (grpc.RpcError, ValueError) as error:
             failure = self._translate(error, bearer)
         else:
+            self._endpoint.has_answered = True
             return response
         raise failure
 
@@ -90,7 +104,7 @@ class Connection:
 
         To cancel, close the connection: a stream wrapped by OpenTelemetry has no ``cancel``.
         """
-        bearer = self._auth.bearer()
+        bearer = self._endpoint.auth.bearer()
         frames: Iterator[bytes] = iter(())
         try:
             stub: Any = self._channel.unary_stream(rpc.Subscribe.path, pb.SubscribeRequest.SerializeToString)
@@ -102,12 +116,10 @@ class Connection:
             failure = self._translate(error, bearer)
             # The raw error is the stream itself, and its traceback would keep it alive in a cycle.
             error.__traceback__ = None
-        finally:
-            self.close()
-            # gRPC frees a single-threaded stream only once its status has been read.
-            with contextlib.suppress(grpc.RpcError):
-                for _ in frames:
-                    pass
+        except GeneratorExit:
+            self._release(frames)
+            raise
+        self._release(frames)
         raise failure
 
     def close(self) -> None:
@@ -116,6 +128,17 @@ class Connection:
             self._closed = True
             with process.changing_channels():
                 self._channel.close()
+
+    def _release(self, frames: Any) -> None:
+        """gRPC frees a single-threaded stream, and with it the channel, only once all its events are read."""
+        self.close()
+        with contextlib.suppress(grpc.RpcError):
+            for _ in frames:
+                pass
+        # Iteration leaves some behind when a stream fails early, and the channel then keeps its
+        # socket or goes on dialling. No public method reads them.
+        while hasattr(frames, "_consume_next_event") and frames._state.due:
+            frames._consume_next_event()
 
     def _translate(self, error: grpc.RpcError | ValueError, bearer: Bearer) -> ChatError:
         if not isinstance(error, grpc.RpcError):
@@ -129,5 +152,5 @@ class Connection:
             return MessageTooLargeError(
                 f"a message is too large for this client (64 MiB by default) or for the server: {details!r}"
             )
-        advice = likely_cure(raw, self._tls) if code == "UNAVAILABLE" else ""
+        advice = likely_cure(raw, self._endpoint.tls, self._endpoint.has_answered) if code == "UNAVAILABLE" else ""
         return _ERROR_CLASSES.get(code, RpcError)(details, code, advice)

@@ -6,8 +6,17 @@ from collections.abc import Callable
 from typing import NoReturn
 
 from .checks import ParticipantLike
-from .errors import OUTAGE_ERRORS
+from .errors import InvalidArgumentError, MessageTooLargeError, NotFoundError, ReplyDepthError
 from .models import Message, PostResult
+
+_NOTHING_WAS_STORED = (
+    TypeError,
+    ValueError,
+    InvalidArgumentError,
+    MessageTooLargeError,
+    NotFoundError,
+    ReplyDepthError,
+)
 
 
 class Origin:
@@ -69,9 +78,7 @@ class Delivery:
             )
         try:
             return self._origin.reply(self._message, content, step=step, delegate_to=delegate_to, timeout=timeout)
-        except OUTAGE_ERRORS:
-            raise  # The reply may have been stored, so its step stays taken.
-        except Exception:
+        except _NOTHING_WAS_STORED:  # After any other error the step stays taken.
             if first is reply:
                 del self._replies[step]
             raise

@@ -17,7 +17,7 @@ from .delivery import Delivery
 _BURST = 3
 _BURST_PAUSE = 0.002
 _HOLD_STEP = 0.05
-_LONGEST_HOLD = 2.0
+_LONGEST_HOLD = 3.0
 
 
 class Arrivals:
@@ -130,5 +130,5 @@ class Inbox(queue.Queue[Delivery]):
         self._count_limit, self._byte_limit, self._held_until = self.maxsize, self._max_bytes, 0.0
 
     def _wake_reader(self) -> None:
-        self.not_full.notify()
+        self.not_full.notify_all()  # After an interrupted notify, a stale waiter may be first.
         self.is_blocked = False

@@ -8,7 +8,7 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 
 from .errors import ConfigError
 
@@ -95,12 +95,27 @@ def _adapt_to_gevent() -> None:
     pool.maxsize = max(pool.maxsize, _GEVENT_POOL_SIZE)
 
 
-def run_where_blocking_is_allowed(work: Callable[[], None]) -> None:
-    """Run now, except in gevent's hub: signal handlers may run there, and it must never wait."""
+def run_where_blocking_is_allowed(work: Callable[[], None], awaited: Container[threading.Thread]) -> None:
+    """Run now, unless that would block gevent's hub or a thread that the work waits for.
+
+    Under gevent a signal handler runs in whichever greenlet it finds, and those are among them.
+    """
     if _gevent_is_on():
         import gevent
 
-        if gevent.getcurrent() is gevent.get_hub():
+        if gevent.getcurrent() is gevent.get_hub() or threading.current_thread() in awaited:
             gevent.spawn(work)
             return
     work()
+
+
+def pass_on_interrupt(error: BaseException | None) -> bool:
+    """Under gevent, hand the main greenlet a Ctrl-C or exit that struck one of the SDK's; return whether it was one."""
+    while error is not None and not isinstance(error, (KeyboardInterrupt, SystemExit)):
+        error = error.__context__  # gRPC may stumble while it cleans up after one.
+    if error is None or not _gevent_is_on():
+        return False
+    import gevent
+
+    gevent.get_hub().handle_system_error(type(error), error)
+    return True

@@ -46,6 +46,13 @@ def grpc_target(address: str, insecure: bool) -> str:
     raise ConfigError("the address is malformed; a part of its host name is empty or too long")
 
 
+def refuse_swapped(address: object, token: object) -> None:
+    """Or the token would be looked up in DNS, and quoted in errors as the host."""
+    token_is_address = isinstance(token, str) and re.fullmatch(r"https?://.+|[\w.-]+:[0-9]{2,5}", token.strip())
+    if token_is_address and ":" not in str(address):
+        raise ConfigError("the token looks like an address; the order is Client(address, token)")
+
+
 def channel_options(options: Iterable[tuple[str, Any]]) -> dict[str, Any]:
     try:
         checked = dict(options)

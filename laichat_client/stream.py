@@ -1,4 +1,4 @@
-"""The timing rules of one Subscribe stream, without threads or I/O: what is due when, and what an error means."""
+"""The timing rules of one Subscribe stream, without threads or I/O: what is due when."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import math
 from dataclasses import dataclass
 
 from .connection import Connection
-from .errors import OUTAGE_ERRORS, ChatError, RpcError, TokenError, UnauthenticatedError
+from .errors import ChatError
 from .retry import Backoff
 
 ACK_INTERVAL = 0.02
@@ -17,12 +17,10 @@ STATUS_SILENCE = 3.0
 """Seconds without a frame, after a rejected ACK, that prove that no ABORTED is on its way."""
 OWNERSHIP_INTERVAL = 2.0
 """Seconds between repeats of the last ACK while the reader waits for room, and so cannot see an ABORTED."""
-ROTATION_GRACE = 30.0
-"""Seconds that a provider gets to come up with a token that the server accepts."""
 
 _ACK_BACKOFF = Backoff(ACK_INTERVAL, 1.0)
 _PROBE_SPACING = 0.2
-_PROXY_CODES = ("INTERNAL", "UNKNOWN", "CANCELLED")
+_OVERSLEEP = 0.05
 
 
 class Chore(enum.Enum):
@@ -92,6 +90,11 @@ class Stream:
     def probe_deadline(self, now: float) -> float:
         return self._within(now, self._verdict_at)
 
+    def woke(self, now: float, due_at: float) -> None:
+        """If the whole process was paused, the silence was the reader's, which may not have run yet."""
+        if self.rejection and now > max(due_at, self.frame_at + STATUS_SILENCE) + _OVERSLEEP:
+            self.frame_at = now
+
     def ack_passed(self, now: float) -> None:
         self.answered_at, self.ack_confirmed, self.ack_failures = now, True, 0
 
@@ -113,23 +116,3 @@ class Stream:
     def _within(self, now: float, limit: float) -> float:
         # The floor is for a process that was suspended and wakes up past every limit.
         return min(now + self.timeout, max(limit, now + self.timeout / 4))
-
-
-class Tolerance:
-    """Which failures a subscription outlives once it has been ready."""
-
-    def __init__(self, token_rotates: bool) -> None:
-        self._token_rotates = token_rotates
-        self._refused_since: float | None = None
-
-    def is_transient(self, error: ChatError, now: float) -> bool:
-        if isinstance(error, UnauthenticatedError) and self._token_rotates:
-            if self._refused_since is None:
-                self._refused_since = now
-            return now - self._refused_since < ROTATION_GRACE
-        if isinstance(error, (TokenError, *OUTAGE_ERRORS)):
-            return True
-        return isinstance(error, RpcError) and error.code in _PROXY_CODES
-
-    def token_accepted(self) -> None:
-        self._refused_since = None

@@ -18,6 +18,7 @@ import math
 import os
 import sys
 import threading
+import traceback
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
@@ -48,14 +49,17 @@ from .ledger import Ledger
 from .models import Message, PostResult
 from .reminders import Reminders
 from .retry import Backoff, require_backoff, retry_after
-from .stream import ACK_INTERVAL, HEALTHY_AFTER, OWNERSHIP_INTERVAL, Chore, Stream, Tolerance
-from .transport import Transport, worth_retrying
+from .stream import ACK_INTERVAL, OWNERSHIP_INTERVAL, Chore, Stream
+from .transience import worth_retrying
+from .transport import Transport
 
 log = logging.getLogger(__name__)
 
-_READ_AHEAD_BYTES = STREAM_WINDOW_BYTES + (4 << 20)  # All that can be on its way, and a margin.
+_READ_AHEAD_BYTES = 2 * STREAM_WINDOW_BYTES  # Up to 1.3 windows were seen ahead of a status.
 _LONGEST_IDLE = 15.0
 _JOIN_TIMEOUT = 1.0
+_FAILED_STREAMS_TO_WARN = 3
+_FAILED_ACKS_TO_WARN = 8
 _FLUSH_AFTER_CTRL_C = 0.5
 
 
@@ -74,6 +78,8 @@ class SubscriptionOptions:
         checks.integer("max_queued_bytes", self.max_queued_bytes, least=1)
         checks.seconds("probe_interval", self.probe_interval, zero=False)
         require_backoff("reconnect", self.reconnect)
+        if self.reconnect_when_replaced not in (True, False):
+            raise TypeError("reconnect_when_replaced must be True or False")
 
 
 @dataclass(frozen=True)
@@ -121,7 +127,7 @@ class Subscription:
         self._name = name
         self._reply = reply
         self._options = options
-        self._tolerance = Tolerance(transport.token_rotates)
+        self._tolerance = transport.tolerance()
         self._reminders = Reminders()
         self._share_lock_of(arrivals)
         self._ledger = Ledger()
@@ -152,30 +158,20 @@ class Subscription:
         return self
 
     def __next__(self) -> Delivery:
-        with self._lock:
-            while not self._stopped:
-                if (delivery := self._inbox.take()) is not None:
-                    return delivery
-                self._raise_failure()
-                self._arrivals.wait(None)
-        raise StopIteration
+        delivery = self._next(None)
+        if delivery is None:
+            raise StopIteration
+        return delivery
 
     def get(self, timeout: float | None = None) -> Delivery | None:
         """Block for the next delivery; return ``None`` when the timeout is up.
 
         Raises ``ClosedError`` after ``stop`` or ``close``, and a terminal failure at once.
         """
-        deadline = None if timeout is None else monotonic() + checks.seconds("timeout", timeout)
-        with self._lock:
-            while not self._stopped:
-                if (delivery := self._inbox.take()) is not None:
-                    return delivery
-                self._raise_failure()
-                left = None if deadline is None else deadline - monotonic()
-                if left is not None and left <= 0:
-                    return None
-                self._arrivals.wait(left)
-        raise ClosedError(f"the subscription to {self._name!r} is stopped; subscribe again for more")
+        delivery = self._next(None if timeout is None else monotonic() + checks.seconds("timeout", timeout))
+        if delivery is None and self._stopped:
+            raise ClosedError(f"the subscription to {self._name!r} is stopped; subscribe again for more")
+        return delivery
 
     def mark_processed(self, delivery: Delivery) -> bool:
         """Record that the work on a delivery is done. No I/O; any order; marking twice is harmless.
@@ -194,7 +190,7 @@ class Subscription:
                 return False
             if self._ledger.mark(origin.generation, delivery._sequence):
                 if self._acker_idle:
-                    self._chores.notify()
+                    self._chores.notify_all()
                     self._acker_idle = False
                 return True
             sequence = delivery._sequence
@@ -283,6 +279,18 @@ class Subscription:
             self.close()
             raise
 
+    def _next(self, deadline: float | None) -> Delivery | None:
+        with self._lock:
+            while not self._stopped:
+                if (delivery := self._inbox.take()) is not None:
+                    return delivery
+                self._raise_failure()
+                left = None if deadline is None else deadline - monotonic()
+                if left is not None and left <= 0:
+                    break
+                self._arrivals.wait(left)
+        return None
+
     def _is_current(self, delivery: Delivery) -> bool:
         """Whether a mark for this delivery would count."""
         return delivery._origin.generation == self._ledger.live
@@ -293,7 +301,7 @@ class Subscription:
             generation, target = ledger.live, ledger.due
             if target:
                 self._flushes += 1
-                self._chores.notify()
+                self._chores.notify_all()
                 try:
                     process.wait_until(
                         self._changed, lambda: ledger.live != generation or ledger.confirmed >= target, deadline
@@ -307,7 +315,7 @@ class Subscription:
                     raise DeadlineExceededError(f"the server has not confirmed sequence {target} in time{cause}")
                 if ledger.stored >= target:
                     return
-            elif ledger.ackable or not ledger.voided or self._replayed_nothing():
+            elif ledger.ackable or not ledger.voided:
                 return
             self._raise_failure()
             if self._ended and self._closed:
@@ -316,11 +324,6 @@ class Subscription:
                 f"the stream ended before the server confirmed sequence {target or ledger.voided}; "
                 "what it has not stored will be replayed"
             )
-
-    def _replayed_nothing(self) -> bool:
-        """Whether the new stream has shown that the cursor is at the head, so that only a reply was lost."""
-        stream = self._live_stream()
-        return bool(stream and not self._ledger.newest and monotonic() - stream.ready_at >= HEALTHY_AFTER)
 
     def _next_up_to(self, head: int, idle: float) -> Delivery | None:
         timeout = self._transport.timeout
@@ -341,14 +344,17 @@ class Subscription:
                 if stream := self._live_stream():
                     connected_at = now
                     quiet_at = max(stream.frame_at, began) + idle
-                    if stream.probe_passed_at >= quiet_at:
+                    # Once the backlog has begun, the head is sure to follow, however slow the link.
+                    if stream.probe_passed_at >= quiet_at and not self._ledger.newest:
                         return None
                     if stream.probe_wanted_at != quiet_at:
                         stream.probe_wanted_at = quiet_at
-                        self._chores.notify()
+                        self._chores.notify_all()
                 # The second limit is for streams that keep failing before they have been quiet for long enough.
                 if now > min(connected_at + timeout, began + 2 * (idle + timeout)):
-                    raise UnavailableError(f"cannot tell whether {self._name!r} is drained: {self._last_error}")
+                    raise UnavailableError(
+                        f"cannot tell whether {self._name!r} is drained: {self._last_error or 'it stalled'}"
+                    )
                 self._arrivals.wait(min(timeout / 10, 0.1))
         return None
 
@@ -401,7 +407,7 @@ class Subscription:
     def _announce(self) -> None:
         self._arrivals.condition.notify_all()
         self._changed.notify_all()
-        self._chores.notify()
+        self._chores.notify_all()
 
     def _not_ready(self) -> ChatError:
         return DeadlineExceededError(f"the server did not confirm the subscription to {self._name!r} in time")
@@ -409,7 +415,6 @@ class Subscription:
     # The reader thread
 
     def _read(self) -> None:
-        failure = ChatError("the subscription's reader thread was killed")
         try:
             try:
                 ending = self._read_until_healthy_end()
@@ -422,19 +427,23 @@ class Subscription:
                 )
         except ChatError as error:
             failure = error
-        except Exception as error:
-            failure = ChatError(f"the subscription's reader thread failed: {error!r}")
-            log.exception("the reader of %r failed", self._name)
-        finally:
-            with self._lock:
-                if not self._failure and not (self._stopped and isinstance(failure, (ClosedError, *OUTAGE_ERRORS))):
-                    self._failure = self._last_error = failure
-            self._shut_down()
-            self._acker.join(_JOIN_TIMEOUT)
-            with self._lock:
-                self._finished = True
-                process.open_streams.pop(self, None)
-                self._changed.notify_all()
+        except BaseException as error:
+            failure = self._crash(error)
+        with self._lock:
+            if not self._failure and not (self._stopped and isinstance(failure, (ClosedError, *OUTAGE_ERRORS))):
+                self._failure = self._last_error = failure
+        self._shut_down()
+        self._acker.join(_JOIN_TIMEOUT)
+        with self._lock:
+            self._finished = True
+            process.open_streams.pop(self, None)
+            self._changed.notify_all()
+
+    def _crash(self, error: BaseException) -> ChatError:
+        """Name what killed one of the two threads. Its text is withheld, as it may be a token provider's."""
+        process.pass_on_interrupt(error)
+        place = traceback.extract_tb(error.__traceback__)[-1]
+        return ChatError(f"a thread of {self!r} died of {type(error).__name__} at {place.filename}:{place.lineno}")
 
     def _read_until_healthy_end(self) -> ChatError:
         """Run one stream. Return why it ended if it had proved healthy, and raise that otherwise."""
@@ -447,7 +456,7 @@ class Subscription:
                 if self._stopped or self._ended:
                     raise ClosedError("the subscription is stopped")
                 self._stream = stream
-                self._chores.notify()
+                self._chores.notify_all()
             with closing(stream.connection.subscribe(self._topic_id)) as frames:
                 self._receive(stream, frames)
             ending: ChatError = RpcError("the stream did not begin with the ready marker", "INTERNAL")
@@ -507,7 +516,7 @@ class Subscription:
                     inbox.add(delivery)
                 else:
                     stream.discarded = sequence
-                    self._chores.notify()
+                    self._chores.notify_all()
 
     def _reconnects_after(self, error: ChatError) -> bool:
         if self._stopped:
@@ -520,7 +529,11 @@ class Subscription:
             again = worth_retrying(error)
         if again:
             # Streams end in normal operation, so only an outage gets a warning, and only one.
-            level = logging.WARNING if self._failed_streams == 3 and self._ledger.generation else logging.INFO
+            level = (
+                logging.WARNING
+                if self._failed_streams == _FAILED_STREAMS_TO_WARN and self._ledger.generation
+                else logging.INFO
+            )
             log.log(level, "reconnecting to %r after: %s", self._name, error)
         return again
 
@@ -535,10 +548,10 @@ class Subscription:
         try:
             while not self._ended:
                 self._do_next_chore()
-        except Exception as error:
-            log.exception("the ACK thread of %r failed", self._name)
+        except BaseException as error:
+            failure = self._crash(error)
             with self._lock:
-                self._failure = ChatError(f"the subscription's ACK thread failed: {error!r}")
+                self._failure = self._last_error = failure
             self._shut_down()
 
     def _do_next_chore(self) -> None:
@@ -578,6 +591,8 @@ class Subscription:
             return
         self._acker_idle = True
         self._chores.wait(min(due_at - now, _LONGEST_IDLE))
+        if stream:
+            stream.woke(monotonic(), due_at)
         if stream and not self._acker_idle and not self._ledger.due:
             # A mark behind an unmarked delivery woke it for nothing, and many more may follow.
             stream.ack_at = monotonic() + ACK_INTERVAL
@@ -622,7 +637,8 @@ class Subscription:
                 # Probably replaced. Reconnecting would evict the newcomer, so wait for the status.
                 stream.rejection, stream.frame_at = error, now
                 self._end_generation()
-        log.info("an ACK for %r failed: %s", self._name, error)
+        level = logging.WARNING if stream.ack_failures == _FAILED_ACKS_TO_WARN else logging.INFO
+        log.log(level, "an ACK for %r failed: %s", self._name, error)
 
     def _ack_rejected(self, rejection: ChatError) -> ChatError:
         log.warning("the server rejected an ACK for %r, so messages will be replayed: %s", self._name, rejection)
@@ -689,7 +705,7 @@ def close_all(subscriptions: Iterable[Subscription], *, interrupted: bool = Fals
             for sub in ours:
                 sub._join(deadline)
 
-    process.run_where_blocking_is_allowed(flush_and_join)
+    process.run_where_blocking_is_allowed(flush_and_join, [t for sub in ours for t in (sub._reader, sub._acker)])
 
 
 def running(transport: Transport | None = None) -> list[Subscription]:

@@ -43,14 +43,15 @@ def certain_mistake(details: str) -> str:
     return next((cure for sign, cure in _CERTAIN_MISTAKES.items() if re.search(sign, details)), "")
 
 
-def likely_cure(details: str, tls: Tls | None) -> str:
+def likely_cure(details: str, tls: Tls | None, has_answered: bool) -> str:
     """Return what to change when the details of an UNAVAILABLE point to TLS, or an empty string."""
     if cure := certain_mistake(details):
         return cure
+    # A server that has answered before and now hangs up is having an outage.
+    hung_up = not has_answered and re.search(_HUNG_UP, details)
     if tls is None:
-        hung_up = re.search(_HUNG_UP, details)
         return "the server hung up; if it expects TLS, drop insecure=True (LAICHAT_INSECURE)" if hung_up else ""
-    if not re.search(_REFUSED_CLIENT, details) and not re.search(_HUNG_UP, details):
+    if not hung_up and not re.search(_REFUSED_CLIENT, details):
         return ""
     if tls.has_identity:
         return "the server hung up; check that it trusts the client certificate in cert_file (LAICHAT_CERT_FILE)"

@@ -3,29 +3,19 @@
 from __future__ import annotations
 
 import os
-import re
 import threading
 import time
-from collections.abc import Callable
 
 from . import checks
 from ._proto import rpc
-from .connection import Connection
-from .errors import OUTAGE_ERRORS, ChatError, ClosedError, DeadlineExceededError, RpcError, UnavailableError
+from .connection import Connection, Endpoint
+from .errors import ChatError, ClosedError, DeadlineExceededError, RpcError, UnavailableError
 from .retry import Backoff, retry_after
-from .tls import certain_mistake
+from .transience import Tolerance, worth_retrying
 
 _LAST_ATTEMPT = 0.05  # Seconds that are kept back from a pause, for one more try.
 _CLOSE_CHECK_INTERVAL = 0.05
 _REDIAL_INTERVAL = 1.0
-
-
-def worth_retrying(error: ChatError) -> bool:
-    """Whether the same call may work later. Every call of the SDK is safe to repeat."""
-    if isinstance(error, OUTAGE_ERRORS):
-        return not certain_mistake(error.details)
-    # A proxy that cuts a call short shows as INTERNAL, UNKNOWN or CANCELLED.
-    return isinstance(error, RpcError) and bool(re.search("RST_STREAM|Stream removed", error.details))
 
 
 class _Shared:
@@ -57,11 +47,10 @@ class _Pool:
 class Transport:
     """What a client and its subscriptions know about reaching the server. Any thread may use it."""
 
-    def __init__(self, dial: Callable[[], Connection], timeout: float, retry: Backoff, token_rotates: bool) -> None:
+    def __init__(self, endpoint: Endpoint, timeout: float, retry: Backoff) -> None:
         self.timeout = timeout
-        self.token_rotates = token_rotates
+        self.endpoint = endpoint
         self.closed = False
-        self._dial = dial
         self._retry = retry
         # By process id: a forked child must neither use its parent's channel and lock, nor free them.
         self._pools: dict[int, _Pool] = {}
@@ -73,7 +62,7 @@ class Transport:
     def connect(self) -> Connection:
         """Return a new connection, which the caller must close."""
         self._require_open()
-        return self._dial()
+        return Connection(self.endpoint)
 
     def call(
         self, method: rpc.Method[rpc.Request, rpc.Response], request: rpc.Request, deadline: float
@@ -96,6 +85,9 @@ class Transport:
                 time.sleep(min(left, _CLOSE_CHECK_INTERVAL))
 
         return retry_after(first, lambda: self._attempt(method, request, deadline), self._retry, in_time, sleep)
+
+    def tolerance(self) -> Tolerance:
+        return Tolerance(self.endpoint.auth.can_rotate)
 
     def distrust(self) -> None:
         """Move new calls to a new connection, as when a subscription found its own one silent."""

@@ -172,7 +172,8 @@ def test_the_depth_limit_ends_a_chain_of_agents(client):
         chain.append(client.reply(chain[-1], "deeper").message)
     assert client.get_reply_chain(chain[-1].id) == chain
     pytest.raises(ReplyDepthError, client.reply, chain[-1], "too deep")
-    pytest.raises(ReplyDepthError, client.post_message, "ops", "too deep", reply_to=chain[-1])
+    for parent in (chain[-1], chain[-1].id):
+        pytest.raises(ReplyDepthError, client.post_message, "ops", "too deep", reply_to=parent)
 
 
 def test_at_the_depth_limit_each_person_is_answered_beside_their_message(fake):

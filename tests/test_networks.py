@@ -1,19 +1,22 @@
 """Bad networks, bad servers, rivals and rotating tokens."""
 
 import logging
+import sys
 import time
 from contextlib import closing
 
+import grpc
 import pytest
 
 from laichat_client import (
     Backoff,
+    ChatError,
     DeadlineExceededError,
     FileToken,
     RpcError,
     SubscriptionReplacedError,
     UnauthenticatedError,
-    connection,
+    UnavailableError,
     stream,
 )
 from laichat_client.stream import Chore, Stream
@@ -66,8 +69,11 @@ def test_an_idle_stream_is_probed_and_kept_whatever_the_probe_is_told(service, c
     assert (sub.stats().generation, service.connections()) == (1, 1)
 
 
-def test_pings_are_rarer_than_grpc_go_punishes():
-    assert connection._CHANNEL_OPTIONS["grpc.keepalive_time_ms"] > 300_000
+def test_pings_are_rarer_than_the_five_minutes_that_grpc_go_allows(service, client, monkeypatch):
+    options, make_channel = {}, grpc.insecure_channel
+    monkeypatch.setattr(grpc, "insecure_channel", lambda *args: options.update(args[1]) or make_channel(*args))
+    client.subscribe("ops")
+    assert options["grpc.keepalive_time_ms"] > 300_000 and "grpc.keepalive_permit_without_calls" not in options
 
 
 def test_a_stream_outlives_the_clients_timeout(service):
@@ -176,8 +182,7 @@ def test_a_lost_ack_is_resent_without_a_reconnect(service, client, code, after_c
     assert sequences(take(sub, 49)) == said[1:] and sub.stats().generation == 1
 
 
-def test_flush_settles_after_a_stored_ack_whose_reply_was_lost_with_its_stream(service, client, monkeypatch):
-    monkeypatch.setattr("laichat_client.subscription.HEALTHY_AFTER", 0.1)
+def test_flush_takes_only_a_later_delivery_as_proof_of_an_ack_whose_reply_was_lost_with_its_stream(service, client):
     sub = client.subscribe("ops")
     (sequence,) = service.say()
     service.fail("Acknowledge", "UNAVAILABLE", count=10_000, after_commit=True)
@@ -185,14 +190,61 @@ def test_flush_settles_after_a_stored_ack_whose_reply_was_lost_with_its_stream(s
     until(lambda: service.cursor() == sequence)
     service.end_streams()
     until(lambda: sub.stats().generation == 2)
-    assert sub.get(timeout=0.15) is None
+    pytest.raises(UnavailableError, sub.flush)
+    assert service.say() == sequences(take(sub, 1))
     sub.flush()
+
+
+def test_acks_that_keep_failing_get_one_warning(service, client, caplog, monkeypatch):
+    monkeypatch.setattr(stream, "_ACK_BACKOFF", Backoff(0.001, 0.002))
+    sub = client.subscribe("ops")
+    service.say()
+    service.fail("Acknowledge", "INTERNAL", count=30)
+    sub.mark_processed(*take(sub, 1))
+    sub.flush()
+    assert ["an ACK for 'ops' failed" in message for message in caplog.messages] == [True]
+
+
+def test_a_thread_that_is_killed_fails_the_subscription(service):
+    tokens = [service.token("bot")]
+    sub = service.client(token=lambda: tokens[0] if tokens else sys.exit()).subscribe("ops")
+    service.say()
+    tokens.clear()
+    sub.mark_processed(*take(sub, 1))
+    pytest.raises(ChatError, sub.get, timeout=10).match("died of SystemExit")
+
+
+def test_a_pause_of_the_process_is_not_taken_for_the_servers_silence():
+    rejected = Stream(None, 0, 10, 15, generation=1, rejection=RpcError(), head=9)
+    for woke_at, cut_at in [(3.001, 3), (5, 8)]:
+        rejected.woke(woke_at, due_at=3)
+        assert rejected.next_chore(ack_due=False, flushing=False) == (cut_at, Chore.CUT)
+
+
+@pytest.mark.parametrize("trouble", ["refusing", "swallowing", "failing"])
+def test_failed_attempts_leave_no_channel_behind(fake, trouble):
+    client = fake.client(timeout=0.02 if trouble == "swallowing" else 10)
+    sub = client.subscribe(fake.topic_id, reconnect=Backoff(0.001, 0.002), timeout=0.5)
+    fake.fail("Subscribe", "UNAVAILABLE", count=10_000)
+    setattr(fake.link, trouble, True)
+    fake.reset()
+    until(lambda: fake.connections() > (300 if trouble == "failing" else 30))
+    sub.close()
+    fake.link.refusing = fake.link.swallowing = False
+    if trouble == "swallowing":
+        fake.reset()  # gRPC gives a handshake 20 s, even on a closed channel.
+    fake.heal("Subscribe")
+    assert (
+        fake.client().subscribe(fake.topic_id).get(timeout=1.2) is None
+    )  # Time for a channel that was left to redial.
+    until(lambda: fake.link.open_connections() == 1, timeout=5)
 
 
 def assert_replaced_without_a_fight(service, said):
     old = service.client().subscribe("ops", max_queued=10)
     until(lambda: old.stats().queued == 10)
     (first,) = take(old, 1)
+    assert service.client("bystander").subscribe("ops").get(timeout=0.4) is None  # Time to fill gRPC's window.
     new = service.client().subscribe("ops")
     old.mark_processed(first)
     until(lambda: not old.stats().connected)  # Without the application reading on.
@@ -269,7 +321,7 @@ def test_a_token_file_can_lag_behind_the_rotation(service, tmp_path, caplog):
 
 @pytest.mark.parametrize("rotates", [False, True])
 def test_a_revoked_token_is_terminal_at_once_or_after_the_grace(service, monkeypatch, rotates):
-    monkeypatch.setattr(stream, "ROTATION_GRACE", 0.5)
+    monkeypatch.setattr("laichat_client.transience.ROTATION_GRACE", 0.5)
     token = service.token("bot")
     sub = service.client(token=(lambda: token) if rotates else token).subscribe("ops", reconnect=QUICK)
     service.rotate_token("bot")

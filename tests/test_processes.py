@@ -55,6 +55,7 @@ def test_a_signal_handler_may_stop_or_close_at_any_line_of_the_loop(service, act
     source = f"""
 from laichat_client import Client
 import sys, threading
+handled = 0
 for moment in range(1, 70):
     client = Client.from_env(timeout=30)
     sub, lines, marked = client.subscribe("ops", max_queued=2), 0, 0
@@ -68,10 +69,10 @@ for moment in range(1, 70):
     sys.settrace(interrupt)
     for d in sub:
         handled = d.message.sequence
-        sub.mark_processed(d)
+        marked = handled if sub.mark_processed(d) else marked
     sys.settrace(None)
     client.close()
-    assert sub.stats().acked_sequence <= globals().get("handled", 0)
+    assert marked - 1 <= sub.stats().acked_sequence <= handled  # The last mark may be the interrupted one.
     assert threading.active_count() == 1, threading.enumerate()
 """
     with Child("-c", source, env=service.environment()) as child:
@@ -191,6 +192,23 @@ def test_under_gevent_a_signal_handler_may_close(service):
         child.process.terminate()
         child.succeed(timeout=20)
     assert service.cursor() == sequence
+
+
+@pytest.mark.parametrize(("handler", "status"), [("sub.close()", 0), ("sys.exit(7)", 7)])
+def test_under_gevent_a_signal_that_strikes_the_reader_reaches_the_application(service, handler, status):
+    with script(
+        service,
+        f"signal.signal(signal.SIGTERM, lambda *_: {handler})",
+        "def token():",
+        "    if 'sub' in globals(): signal.raise_signal(signal.SIGTERM)  # The reader asks when it reconnects.",
+        "    return os.environ['LAICHAT_TOKEN']",
+        "sub = Client.from_env(token=token, timeout=60).subscribe('ops')",
+        "print('ready'), list(sub), sub.close()",
+        before=GEVENT,
+    ) as child:
+        child.line()
+        service.end_streams()
+        assert child.finish(20) == (status, "", "")
 
 
 def test_under_gevent_a_forked_child_of_a_used_client_works_and_exits(service):

@@ -65,6 +65,10 @@ def test_a_failing_provider_is_not_quoted(service):
     assert SECRET not in repr(caught.value) and caught.value.__context__ is None
 
 
+def test_a_token_in_the_place_of_the_address_is_refused():
+    assert SECRET not in str(pytest.raises(ConfigError, Client, SECRET, "chat.example.com:443").value)
+
+
 def test_reprs_hide_the_token():
     client = Client("localhost", SECRET)
     assert SECRET not in f"{client!r} {vars(client)} {vars(client._transport)} {StaticToken(SECRET)!r}"

@@ -9,6 +9,7 @@ from laichat_client import (
     DeadlineExceededError,
     MessageTooLargeError,
     PermissionDeniedError,
+    RpcError,
     SubscriptionStats,
     UnavailableError,
     reminders,
@@ -200,7 +201,9 @@ def test_a_second_different_reply_needs_a_step_of_its_own(service, client):
     pytest.raises(ValueError, d.reply, "").match("empty")
     assert [d.reply("working").duplicated, d.reply("working").duplicated] == [False, True]
     pytest.raises(ValueError, d.reply, "done").match("step=")
-    d.reply("done", step="result")
+    service.fail("AgentPostMessage", "INTERNAL", after_commit=True)
+    pytest.raises(RpcError, d.reply, "done", step="result")
+    pytest.raises(ValueError, d.reply, "would be dropped", step="result")
     assert [own.message.content for own in take(sub, 2)] == ["working", "done"]
 
 

@@ -60,7 +60,8 @@ def test_a_renewed_client_certificate_is_used_at_the_next_reconnect(certificates
         until(lambda: sub.stats().generation == 2)  # Half renewed: the old pair still serves.
         shutil.copy(certificates.stranger_key, options["key_file"])
         server.drop_streams()
-        until(lambda: "trusts the client certificate" in str(sub.stats().last_error))
+        until(lambda: "failed to connect" in str(sub.stats().last_error))
+        assert sub.stats().generation == 2
 
 
 def test_a_slow_handshake_completes(certificates):

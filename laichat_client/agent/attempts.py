@@ -11,9 +11,8 @@ from time import monotonic
 from ..client import Client
 from ..errors import ChatError, HandlerError, ReplyDepthError, TokenError
 from ..retry import Backoff
-from ..stream import Tolerance
 from ..text import printable
-from ..transport import worth_retrying
+from ..transience import worth_retrying
 from .directory import Directory
 from .routing import Handlers, finished
 from .schedule import Job
@@ -25,7 +24,7 @@ DOUBTFUL_OUTAGE_GRACE = 30.0
 
 class Attempts:
     def __init__(self, client: Client, handlers: Handlers, limit: int, retry: Backoff) -> None:
-        self._client = client
+        self._transport = client._transport
         self._handlers = handlers
         self._limit = limit
         self._retry = retry
@@ -57,7 +56,7 @@ class Attempts:
             log.warning("left %r unanswered: %s", job.delivery, _describe(error))
             return None
         # A client that is closed under a handler is no fault of the message either.
-        if self._client._transport.closed or any(self._is_outage(cause, job) for cause in _causes(error)):
+        if self._transport.closed or any(self._is_outage(cause, job) for cause in _causes(error)):
             job.outages += 1
             level = logging.WARNING if job.outages == 1 else logging.INFO
             log.log(level, "%r waits for the chat service: %s", job.delivery, _describe(error))
@@ -71,7 +70,7 @@ class Attempts:
             return True
         # What a subscription would outlive, such as INTERNAL, may also be this message's own fault.
         now = monotonic()
-        if not Tolerance(self._client._auth.can_rotate).is_transient(error, now):
+        if not self._transport.tolerance().is_transient(error, now):
             return False
         job.doubtful_since = job.doubtful_since or now
         return now - job.doubtful_since < DOUBTFUL_OUTAGE_GRACE

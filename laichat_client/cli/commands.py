@@ -14,7 +14,6 @@ from ..client import Client
 from ..connection import MAX_MESSAGE_BYTES
 from ..errors import OUTAGE_ERRORS, ChatError
 from ..models import Message
-from ..stream import Tolerance
 from ..text import printable
 from . import transcript
 from .follower import Follower
@@ -83,7 +82,7 @@ def tail(options: Namespace) -> None:
     """follow a topic's new messages, without disturbing its subscriber"""
     with connect(options) as client:
         follower = Follower(client, options.topic, transcript.writer(client, as_json="json" in options))
-        tolerance, failing = Tolerance(client._auth.can_rotate), False
+        tolerance, failing = client._transport.tolerance(), False
         if sys.stderr.isatty():
             note(f"following {options.topic}; Ctrl-C ends it")
         while True:

@@ -41,7 +41,7 @@ def _findings(options: Namespace) -> Iterator[tuple[str, str]]:
     options.timeout = getattr(options, "timeout", _TIMEOUT)
     try:
         client = connect(options)
-        client._auth.bearer()  # A token file is otherwise first read by a call.
+        client._transport.endpoint.auth.bearer()  # A token file is otherwise first read by a call.
     except ChatError as error:
         raise ChatError(f"settings: {error}") from None
     with client:
@@ -60,7 +60,8 @@ def _findings(options: Namespace) -> Iterator[tuple[str, str]]:
         answer = _ask_who(client, route_cure)
         if not direct:
             yield "connection", "the server answers"
-        yield "TLS", "the server's certificate is trusted" if client._tls else "off; fit only for a trusted network"
+        secure = client._transport.endpoint.tls is not None
+        yield "TLS", "the server's certificate is trusted" if secure else "off; fit only for a trusted network"
 
         if isinstance(answer, RpcError):
             raise ChatError(f"{_CURES.get(answer.code, 'server: it failed; see its log')} ({answer})")
