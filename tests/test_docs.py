@@ -1,0 +1,99 @@
+"""Run every sample of the README and the manual, and type-check them as a user would."""
+
+import os
+import re
+import signal
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+
+import laichat_client
+
+from .support.waiting import ROOT, Child, clean_environment, until
+
+PAGES = [ROOT / "README.rst", *sorted(ROOT.glob("docs/*.rst"))]
+
+
+def samples(language):
+    return {
+        f"{page.stem}_{number}".replace("-", "_"): textwrap.dedent(body)
+        for page in PAGES
+        for number, body in enumerate(re.findall(rf"code-block:: {language}\n((?:\n|   .*\n)+)", page.read_text()))
+    }
+
+
+PYTHON = samples("python")
+COMMANDS = [line for block in samples("bash").values() for line in block.splitlines() if line]
+
+
+@pytest.fixture
+def environment(chat_server):
+    chat_server.rewind("helper", "general")
+    for content in ("/status", "@helper ping"):
+        chat_server.say("general", content)
+    return clean_environment(
+        LAICHAT_ADDRESS=chat_server.address,
+        LAICHAT_TOKEN=chat_server.token("helper"),
+        LAICHAT_INSECURE="yes",
+        PATH=f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
+    )
+
+
+def test_no_sample_escapes_these_tests():
+    for page in PAGES:
+        text = page.read_text()
+        assert set(re.findall(r"code-block:: (\w+)", text)) <= {"python", "bash", "text"}
+        assert not re.search(r"^(?!\s*\.\. ).*::$", text, re.MULTILINE)
+    assert len(PYTHON) >= 10 and COMMANDS
+
+
+@pytest.mark.parametrize("name", PYTHON)
+def test_a_python_sample_runs(name, chat_server, environment, tmp_path):
+    source, script = PYTHON[name], tmp_path / "test_sample.py"
+    script.write_text(source)
+    arguments = ["-m", "pytest", "-q", "-W", "error"] if "def test_" in source else [script]
+    with Child(*arguments, env=environment, cwd=tmp_path) as child:
+        if not re.search(r"for d in sub:|agent\.run\(\)", source):
+            child.succeed()
+            return
+        until(lambda: chat_server.cursor("helper", "general") >= 2 or child.process.poll() is not None)
+        child.process.terminate()
+        assert child.finish()[::2] == (0 if re.search(r"SIGTERM|agent\.run", source) else -signal.SIGTERM, "")
+    assert len(chat_server.messages("general")) > 2 or ".reply(" not in source
+
+
+def test_the_commands_run(chat_server, environment, tmp_path):
+    for command in COMMANDS:
+        if command.startswith("make "):  # .ci/run runs those that take less than minutes.
+            subprocess.run(f"{command} --dry-run", shell=True, cwd=ROOT, check=True, capture_output=True)
+        elif command.startswith("pip "):
+            assert command in (ROOT / "tools/check_package.sh").read_text()
+        elif " tail " in command:
+            with Child("-m", "laichat_client", *command.split()[1:], env=environment) as child:
+                polls = chat_server.calls("History")
+                until(lambda polls=polls: chat_server.calls("History") > polls)
+                chat_server.say("general", "new")
+                assert child.line().endswith("Alice: new")
+        else:
+            subprocess.run(command, shell=True, env=environment, cwd=tmp_path, check=True, stdin=subprocess.DEVNULL)
+    assert len((tmp_path / "general.jsonl").read_text().splitlines()) == 4
+
+
+def test_samples_and_examples_pass_mypy_strict(tmp_path):
+    pytest.importorskip("mypy", reason="only the development environment has it")
+    for name, source in PYTHON.items():
+        (tmp_path / f"sample_{name}.py").write_text(source)
+    examples = [
+        ROOT / "examples" / f"{name}.py" for name in ("archiver", "cron_job", "demo", "plain_loop", "support_agent")
+    ]
+    with Child("-m", "mypy", "--strict", *tmp_path.iterdir(), *examples, env=clean_environment(), cwd=ROOT) as child:
+        child.succeed(timeout=110)
+
+
+def test_the_manual_covers_every_exported_name():
+    reference, errors = (ROOT / "docs/api.rst").read_text(), (ROOT / "docs/errors.rst").read_text()
+    assert [name for name in laichat_client.__all__ if not re.search(rf"\b{name}\b", reference)] == []
+    assert [name for name in laichat_client.__all__ if name.endswith("Error") and f"``{name}``" not in errors] == []
