@@ -1,0 +1,1 @@
+"""Time each feature through the interface that users call, beside its baseline. Run `make bench`."""

@@ -1,0 +1,108 @@
+"""The code under the stopwatch: each job as a user of the SDK writes it, and as a user of the stub does."""
+
+import itertools
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+from google.protobuf.json_format import MessageToDict
+
+from laichat_client import Agent
+
+from .stage import METADATA, generated
+
+
+def content(message):
+    return message.content
+
+
+def sdk_fields(m):
+    ids = m.id, m.sequence, m.topic_id, m.author_id, m.reply_to_message_id, m.root_message_id
+    return ids, m.author_type, m.source, m.content, m.reply_depth, m.created_at, m.delegation
+
+
+def stub_fields(m):
+    ids = m.id, m.sequence, m.topic_id, m.author_id, m.reply_to_message_id, m.root_message_id
+    return ids, m.author_type, m.source, m.content, m.reply_depth, m.created_at.ToDatetime(), m.delegation
+
+
+def sdk_dict(message):
+    return message.to_dict()
+
+
+def stub_dict(message):
+    return MessageToDict(message, preserving_proto_field_name=True)
+
+
+def side_by_side(work, items):
+    if len(items) == 1:
+        return work(items[0])
+    with ThreadPoolExecutor(len(items)) as pool:
+        return list(pool.map(work, items))
+
+
+def sdk_loop(sub, count, read=content):
+    for d in itertools.islice(sub, count):
+        read(d.message)
+        sub.mark_processed(d)
+
+
+def sdk_get_loop(sub, count, read=content):
+    for _ in range(count):
+        d = sub.get(timeout=30)
+        read(d.message)
+        sub.mark_processed(d)
+
+
+def stub_stream(stub, topic):
+    stream = stub.Subscribe(generated()[0].SubscribeRequest(topic_id=topic), metadata=METADATA)
+    assert next(stream).ready
+    return stream
+
+
+def stub_loop(stream, count, read=content):
+    for delivery in itertools.islice(stream, count):
+        read(delivery.message)
+
+
+def sdk_backlogs(stage, backlogs, read=content, loop=sdk_loop):
+    def consume():
+        with stage.client() as client:
+            side_by_side(lambda backlog: loop(client.subscribe(backlog.topic), backlog.count, read), backlogs)
+
+    return lambda: stage.rate(backlogs, consume, acknowledged=True)
+
+
+def stub_backlogs(stage, backlogs, read=content, options=()):
+    def consume():
+        with stage.stub(options) as stub:
+            side_by_side(lambda backlog: stub_loop(stub_stream(stub, backlog.topic), backlog.count, read), backlogs)
+
+    return lambda: stage.rate(backlogs, consume, acknowledged=False)
+
+
+def agent_backlog(stage, backlog, work=content, workers=1):
+    def consume():
+        handled, finished = itertools.count(1), threading.Event()
+        with stage.client() as client:
+            agent = Agent(client, [backlog.topic], workers=workers)
+
+            @agent.on_message()
+            def handle(d):
+                work(d.message)
+                if next(handled) == backlog.count:
+                    finished.set()
+
+            with agent:
+                assert finished.wait(300)
+
+    return lambda: stage.rate([backlog], consume, acknowledged=True)
+
+
+def stub_history(stub, topic):
+    request = generated()[0].HistoryRequest(topic_id=topic, before_sequence=2**63 - 1)
+    while True:
+        page = stub.History(request, timeout=10, metadata=METADATA)
+        yield from page.messages
+        if not page.has_more:
+            return
+        request.before_sequence = page.messages[-1].sequence
