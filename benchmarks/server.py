@@ -23,6 +23,7 @@ class Log:
         self.topic = pb.Topic(id=str(uuid.uuid4()), slug=slug, display_name=slug, created_at=NOW)
         self.sequences, self.page_entries, self.deliveries = [], [], []
         self.cursor = None
+        self.followed = False
         self.grew = asyncio.Event()
 
 
@@ -57,7 +58,7 @@ class Chat:
             message = self._message(topic, content or "x" * size)
             log.sequences.append(message.sequence)
             log.page_entries.append(pb.HistoryResponse(messages=[message]).SerializeToString())
-            delivery = pb.DeliveryMessage(message=message, subscription_id=SOMEONE)
+            delivery = pb.DeliveryMessage(message=message, replay=not log.followed, subscription_id=SOMEONE)
             log.deliveries.append(grpc_message(delivery.SerializeToString()))
         log.grew.set()
         return log.sequences[-count:]
@@ -113,6 +114,7 @@ class Chat:
         return grpc_message(b"".join(entries) + pb.HistoryResponse(has_more=more).SerializeToString())
 
     async def _stream(self, log):
+        log.followed = True
         sent = len(log.sequences) if log.cursor is None else bisect_right(log.sequences, log.cursor)
         yield grpc_message(pb.DeliveryMessage(ready=True).SerializeToString())
         while True:

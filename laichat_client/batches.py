@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from .errors import InvalidArgumentError, MessageTooLargeError
-from .models import AuthorType, Participant
+from .models import Participant
 
 _BATCH_SIZE = 100
 
@@ -21,7 +21,7 @@ def look_up(
         batch = pending[-size:]
         try:
             answer = ask(batch)
-            if all(author_id in answer for author_id in batch):
+            if answer.keys() >= set(batch):
                 whole_up_to = max(whole_up_to, len(batch))
             elif len(batch) > whole_up_to:
                 # Unknown or cut off? An id that surely exists, put last in as long a batch, tells.
@@ -42,6 +42,5 @@ def look_up(
     return {
         author_id: participant
         for author_id in ids
-        if (participant := found.get(author_id))
-        and (participant.author_type != AuthorType.UNSPECIFIED or participant.display_name)
+        if (participant := found.get(author_id)) and (participant.author_type or participant.display_name)
     }

@@ -53,7 +53,7 @@ def text(name: str, value: str, *, blank: bool = False) -> str:
 
 
 def several(name: str, values: Iterable[T]) -> list[T]:
-    if isinstance(values, (str, bytes)) or not isinstance(values, Iterable):
+    if isinstance(values, (str, bytes)) or not hasattr(values, "__iter__"):
         raise TypeError(f"{name} must be a list, not {type(values).__name__}; put a single one in brackets")
     return list(values)
 

@@ -19,10 +19,11 @@ from ._proto import chat_pb2 as pb
 from ._proto import rpc
 from .auth import Authenticator, Bearer
 from .errors import ChatError, MessageTooLargeError, RpcError, UnavailableError
+from .frames import Frame, on_arrival
 from .tls import Tls, likely_cure
 
 MAX_MESSAGE_BYTES = 64 << 20
-STREAM_WINDOW_BYTES = 16 << 20
+STREAM_WINDOW_BYTES = 32 << 20
 _MAX_FRAME_BYTES = MAX_MESSAGE_BYTES + (64 << 10)  # Room for the fields around the content.
 
 _CHANNEL_OPTIONS: dict[str, Any] = {
@@ -43,7 +44,7 @@ _CHANNEL_OPTIONS: dict[str, Any] = {
     # Give up an unused connection before a NAT silently forgets it.
     "grpc.client_idle_timeout_ms": 100_000,
     # gRPC's own tuning let a stalled consumer buffer over 200 MiB on a link with a 20 ms round trip.
-    # A fixed window bounds that; this size keeps four fifths of the rate of large messages there.
+    # A fixed window bounds that; a smaller one slows large messages there.
     "grpc.http2.bdp_probe": 0,
     "grpc.http2.lookahead_bytes": STREAM_WINDOW_BYTES,
     # Read a stream on the thread that iterates it: three times faster than through gRPC's own thread.
@@ -99,15 +100,17 @@ class Connection:
             return response
         raise failure
 
-    def subscribe(self, topic_id: str) -> Generator[bytes, None, None]:
-        """Yield a stream's undecoded frames. However the stream ends, the connection ends with it.
+    def subscribe(self, topic_id: str) -> Generator[Frame, None, None]:
+        """Yield a stream's frames. However the stream ends, the connection ends with it.
 
         To cancel, close the connection: a stream wrapped by OpenTelemetry has no ``cancel``.
         """
         bearer = self._endpoint.auth.bearer()
-        frames: Iterator[bytes] = iter(())
+        frames: Iterator[Frame] = iter(())
         try:
-            stub: Any = self._channel.unary_stream(rpc.Subscribe.path, pb.SubscribeRequest.SerializeToString)
+            stub: Any = self._channel.unary_stream(
+                rpc.Subscribe.path, pb.SubscribeRequest.SerializeToString, on_arrival
+            )
             frames = stub(pb.SubscribeRequest(topic_id=topic_id), metadata=bearer.metadata)
             for frame in frames:  # noqa: UP028 - `yield from` would close a wrapped stream before it is read out.
                 yield frame

@@ -22,12 +22,15 @@ _NOTHING_WAS_STORED = (
 class Origin:
     """What the deliveries of one generation of one subscription have in common."""
 
-    __slots__ = ("generation", "reply", "subscription")
+    __slots__ = ("generation", "replaying", "reply", "subscription", "subscription_id")
 
     def __init__(self, subscription: object, generation: int, reply: Callable[..., PostResult]) -> None:
         self.subscription = subscription
         self.generation = generation
         self.reply = reply
+        self.replaying = False
+        self.subscription_id = ""
+        """From the first delivery: the ready marker need not carry it."""
 
 
 class Delivery:

@@ -1,7 +1,7 @@
 """The bounded queue between a subscription's reader thread and the application.
 
-Its methods expect the subscription's lock to be held. The queue shares that lock, so a delivery
-enters the ledger and the queue, or a generation leaves both, in one step.
+Its methods expect the subscription's lock to be held. The queue shares that lock, so a frame moves
+from the queue to the ledger, or a generation leaves both, in one step.
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ import threading
 from time import monotonic
 
 from . import process
-from .delivery import Delivery
+from .frames import Frame
 
 _BURST = 3
 _BURST_PAUSE = 0.002
@@ -21,7 +21,7 @@ _LONGEST_HOLD = 3.0
 
 
 class Arrivals:
-    """Where consumers wait for deliveries. An agent's subscriptions share one, and with it their lock."""
+    """Where consumers wait for frames. An agent's subscriptions share one, and with it their lock."""
 
     def __init__(self) -> None:
         # Re-entrant, and Condition.wait releases all its levels: a signal handler that interrupts
@@ -30,10 +30,10 @@ class Arrivals:
         self.condition = process.Condition(self.lock)
         self.sleepers = 0
         self.streak = 0
-        """Deliveries taken since a consumer last had to wait."""
+        """Frames taken since a consumer last had to wait."""
 
     def wait(self, timeout: float | None) -> None:
-        """Wait for a delivery or any other change. It may return early."""
+        """Wait for a frame or any other change. It may return early."""
         streak, self.streak = self.streak, 0
         if streak >= _BURST:
             # Being woken for each message of a burst passes the GIL back and forth, which halves the
@@ -47,66 +47,62 @@ class Arrivals:
             self.sleepers -= 1
 
 
-class Inbox(queue.Queue[Delivery]):
-    """A queue bounded in count and bytes. ``add`` and ``take`` are leaner than ``put`` and ``get``."""
+class Inbox(queue.Queue[Frame]):
+    """A queue bounded in count and bytes. Use ``add``, ``peek`` and ``remove``, not ``put`` and ``get``."""
 
     def __init__(self, arrivals: Arrivals, max_count: int, max_bytes: int) -> None:
         super().__init__(max_count)
         self.mutex = arrivals.lock  # type: ignore[assignment]
         self.not_empty = arrivals.condition
         self.not_full = process.Condition(arrivals.lock)
+        self.is_blocked = False
+        """Whether the reader waits for room."""
         self._arrivals = arrivals
         self._max_bytes = max_bytes
         self._count_limit: float = max_count
         self._byte_limit = max_bytes
         self._bytes = 0
-        self.is_blocked = False
-        """Whether the reader waits for room."""
         self._clearings = 0
         self._held_until = self._hold_ends = 0.0
 
-    def add(self, delivery: Delivery) -> None:
-        """Append, waiting for room. An empty queue admits any size; ``clear`` drops a waiting delivery."""
-        items, size, clearings = self.queue, delivery._size, self._clearings
-        while items and (len(items) >= self._count_limit or self._bytes + size > self._byte_limit):
+    def add(self, frame: Frame) -> None:
+        """Append, waiting for room. An empty queue admits any size; ``clear`` drops a waiting frame."""
+        frames, size, clearings = self.queue, len(frame), self._clearings
+        while frames and (len(frames) >= self._count_limit or self._bytes + size > self._byte_limit):
             self.not_empty.notify_all()  # A consumer that lets a batch gather need not wait any longer.
             self.is_blocked = True
             self.not_full.wait()
             if clearings != self._clearings:
                 return
-        items.append(delivery)
+        frames.append(frame)
         self._bytes += size
         if self._held_until:
             self._held_until = min(monotonic() + _HOLD_STEP, self._hold_ends)
         if self._arrivals.sleepers:
             self.not_empty.notify()
 
-    def take(self) -> Delivery | None:
-        """Remove the oldest delivery, if there is one and it is not held back."""
+    def peek(self) -> Frame | None:
+        """Return the oldest frame, if there is one and it is not held back."""
         if self._held_until:
             if monotonic() < self._held_until:
                 self._arrivals.streak = _BURST  # Nobody announces the end of a hold, so only pause.
                 return None
             self._held_until = 0.0
-        try:  # No check beforehand would hold: a signal handler may close the subscription in between.
-            delivery: Delivery = self.queue.popleft()
-        except IndexError:
-            return None
-        self._bytes -= delivery._size
+        return self.queue[0] if self.queue else None
+
+    def remove(self, frame: Frame) -> bool:
+        """Remove what ``peek`` returned; ``False`` if a signal handler has cleared the queue meanwhile."""
+        frames = self.queue
+        if not (frames and frames[0] is frame and frames.popleft() is frame):
+            return False
+        self._bytes -= len(frame)
         self._arrivals.streak += 1
         # Waking the reader for each free place would pass the GIL back and forth too.
         if self.is_blocked and (
-            not self.queue or (2 * len(self.queue) <= self._count_limit and 2 * self._bytes <= self._byte_limit)
+            not frames or (2 * len(frames) <= self._count_limit and 2 * self._bytes <= self._byte_limit)
         ):
             self._wake_reader()
-        return delivery
-
-    def peek(self) -> Delivery | None:
-        try:
-            oldest: Delivery = self.queue[0]
-        except IndexError:
-            return None
-        return oldest
+        return True
 
     def clear(self) -> None:
         self.queue.clear()

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 MAX_REPLY_DEPTH = 20
 _EPOCH = datetime(1970, 1, 1, tzinfo=timezone.utc)
+_ALREADY_PLAIN = frozenset((str, int, bool, type(None)))
 _ViewT = TypeVar("_ViewT", bound="_View")
 
 
@@ -71,16 +72,12 @@ def _time(stamp: Timestamp) -> datetime:
 
 
 def _plain(value: Any) -> Any:
-    """Turn a field's value into JSON data."""
+    """Turn an enum, a time, a delegation or a mapping into JSON data."""
     if isinstance(value, _OpenEnum):
-        return value.name if value.name in type(value).__members__ else int(value)
+        return int(value) if value._name_.startswith("UNKNOWN_") else value._name_
     if isinstance(value, datetime):
         return value.isoformat(timespec="microseconds")
-    if isinstance(value, Delegation):
-        return value.to_dict()
-    if isinstance(value, MappingProxyType):
-        return dict(value)
-    return value
+    return value.to_dict() if isinstance(value, Delegation) else dict(value)
 
 
 class _View:
@@ -96,7 +93,11 @@ class _View:
 
     def to_dict(self) -> dict[str, Any]:
         """Return plain JSON data under the proto's field names."""
-        return {name: _plain(getattr(self, name)) for name in self._FIELDS}
+        data = {}
+        for name in self._FIELDS:
+            value = getattr(self, name)
+            data[name] = value if type(value) in _ALREADY_PLAIN else _plain(value)
+        return data
 
     @classmethod
     def from_dict(cls: type[_ViewT], data: Mapping[str, Any]) -> _ViewT:
@@ -274,7 +275,8 @@ class Participant(_View):
     @property
     def author_type(self) -> AuthorType:
         """Whether this is a person, an agent or something else."""
-        return AuthorType(self._pb.author_type)
+        number = self._pb.author_type
+        return _AUTHOR_TYPES.get(number) or AuthorType(number)
 
     @property
     def display_name(self) -> str:

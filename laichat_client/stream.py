@@ -41,7 +41,6 @@ class Stream:
     probe_interval: float
 
     generation: int = 0
-    subscription_id: str = ""
     ready_at: float = math.inf
     frame_at: float = 0.0
     answered_at: float = 0.0
@@ -59,7 +58,7 @@ class Stream:
     """Why the server rejected an ACK. From then on, frames are discarded."""
     head: int | None = None
     """The topic's newest sequence after the rejection."""
-    discarded: int = 0
+    passed_head: bool = False
 
     def next_chore(self, *, ack_due: bool, flushing: bool) -> tuple[float, Chore]:
         """Return what the ACK thread must do next, and when."""
@@ -73,7 +72,7 @@ class Stream:
             silent_at, head_at = self.frame_at + STATUS_SILENCE, self.probe_sent_at + _PROBE_SPACING
             if self.head is None:
                 return (head_at, Chore.READ_HEAD) if head_at < silent_at else (silent_at, Chore.CUT)
-            return (0.0 if self.discarded > self.head else silent_at), Chore.CUT
+            return (0.0 if self.passed_head else silent_at), Chore.CUT
         probe_at = self._heard_at + self.probe_interval
         if self.probe_wanted_at > self.probe_passed_at:
             probe_at = min(probe_at, max(self.probe_wanted_at, self.probe_sent_at + _PROBE_SPACING))

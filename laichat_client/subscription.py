@@ -25,9 +25,7 @@ from dataclasses import dataclass
 from time import monotonic
 from typing import Any
 
-from google.protobuf.message import DecodeError
-
-from . import checks, process
+from . import checks, pacing, process
 from ._proto import chat_pb2 as pb
 from ._proto import rpc
 from .connection import STREAM_WINDOW_BYTES
@@ -43,6 +41,7 @@ from .errors import (
     TokenError,
     UnavailableError,
 )
+from .frames import Frame, decode, sequence_in
 from .history import newest_sequence
 from .inbox import Arrivals, Inbox
 from .ledger import Ledger
@@ -55,8 +54,9 @@ from .transport import Transport
 
 log = logging.getLogger(__name__)
 
-_READ_AHEAD_BYTES = 2 * STREAM_WINDOW_BYTES  # Up to 1.3 windows were seen ahead of a status.
+_READ_AHEAD_BYTES = STREAM_WINDOW_BYTES * 3 // 2  # A status can be more than a window behind.
 _LONGEST_IDLE = 15.0
+_DRAIN_CHECK_INTERVAL = 0.05
 _JOIN_TIMEOUT = 1.0
 _FAILED_STREAMS_TO_WARN = 3
 _FAILED_ACKS_TO_WARN = 8
@@ -131,6 +131,7 @@ class Subscription:
         self._reminders = Reminders()
         self._share_lock_of(arrivals)
         self._ledger = Ledger()
+        self._origin = Origin(self, 0, reply)
         self._stream: Stream | None = None
         self._last_error: ChatError | None = None
         self._failure: ChatError | None = None
@@ -226,14 +227,14 @@ class Subscription:
     def stats(self) -> SubscriptionStats:
         """Return a snapshot, without I/O."""
         with self._lock:
-            ledger = self._ledger
+            ledger, frames = self._ledger, self._inbox.queue
             return SubscriptionStats(
                 connected=ledger.live is not None,
                 generation=ledger.generation,
-                queued=len(self._inbox.queue),
-                unmarked=ledger.unmarked,
+                queued=len(frames),
+                unmarked=ledger.unmarked + len(frames),
                 acked_sequence=ledger.stored,
-                blocking_sequence=ledger.blocking,
+                blocking_sequence=ledger.blocking or (sequence_in(frames[0]) if frames else None),
                 last_error=self._last_error,
             )
 
@@ -282,14 +283,33 @@ class Subscription:
     def _next(self, deadline: float | None) -> Delivery | None:
         with self._lock:
             while not self._stopped:
-                if (delivery := self._inbox.take()) is not None:
-                    return delivery
+                if (frame := self._inbox.peek()) is not None:
+                    if (delivery := self._hand_out(frame)) is not None:
+                        return delivery
+                    continue
                 self._raise_failure()
                 left = None if deadline is None else deadline - monotonic()
                 if left is not None and left <= 0:
                     break
                 self._arrivals.wait(left)
         return None
+
+    def _hand_out(self, frame: Frame) -> Delivery | None:
+        origin = self._origin
+        decoded = decode(frame)
+        message = decoded.message
+        sequence = message.sequence
+        if not sequence:  # A marker, not a message.
+            self._inbox.remove(frame)
+            return None
+        if not origin.subscription_id:
+            origin.subscription_id = decoded.subscription_id
+        # Into the ledger before it leaves the queue: wherever Ctrl-C strikes, no ACK can pass it.
+        self._ledger.deliver(sequence)
+        if not self._inbox.remove(frame):
+            return None
+        replay = origin.replaying = decoded.replay
+        return Delivery(Message(message), replay, origin, sequence, len(frame))
 
     def _is_current(self, delivery: Delivery) -> bool:
         """Whether a mark for this delivery would count."""
@@ -330,12 +350,12 @@ class Subscription:
         began = connected_at = monotonic()
         with self._lock:
             while not self._stopped:
-                if waiting := self._inbox.peek():
-                    if waiting._sequence > head:
+                if self._inbox.queue:
+                    if sequence_in(self._inbox.queue[0]) > head:
                         return None
-                    if delivery := self._inbox.take():
+                    if delivery := self._next(monotonic()):
                         return delivery
-                    self._arrivals.wait(None)
+                    self._arrivals.wait(_DRAIN_CHECK_INTERVAL)
                     continue
                 self._raise_failure()
                 if self._ledger.newest >= head:
@@ -355,7 +375,7 @@ class Subscription:
                     raise UnavailableError(
                         f"cannot tell whether {self._name!r} is drained: {self._last_error or 'it stalled'}"
                     )
-                self._arrivals.wait(min(timeout / 10, 0.1))
+                self._arrivals.wait(_DRAIN_CHECK_INTERVAL)
         return None
 
     def _seal(self) -> bool:
@@ -460,8 +480,6 @@ class Subscription:
             with closing(stream.connection.subscribe(self._topic_id)) as frames:
                 self._receive(stream, frames)
             ending: ChatError = RpcError("the stream did not begin with the ready marker", "INTERNAL")
-        except DecodeError:
-            ending = RpcError("the server sent a frame that cannot be decoded", "INTERNAL")
         except ChatError as error:
             ending = error.with_traceback(None)
         finally:
@@ -486,37 +504,33 @@ class Subscription:
         self._failed_streams = 0
         return ending
 
-    def _receive(self, stream: Stream, frames: Iterator[bytes]) -> None:
+    def _receive(self, stream: Stream, frames: Iterator[Frame]) -> None:
         """Read frames until the stream raises its status; return if the first one is no ready marker."""
-        lock, ledger, inbox, decode = self._lock, self._ledger, self._inbox, pb.DeliveryMessage.FromString
+        lock, ledger, inbox, arrivals = self._lock, self._ledger, self._inbox, self._arrivals
         if not decode(next(frames)).ready:
             return
         with lock:
             if not self._ended:
                 ledger.begin()
             generation = stream.generation = ledger.generation
+            origin = self._origin = Origin(self, generation, self._reply)
             stream.ready_at = stream.frame_at = monotonic()
             self._tolerance.token_accepted()
             self._reminders.forget_up_to(ledger.stored)
             self._announce()
-        origin = Origin(self, generation, self._reply)
-        for frame in frames:
-            decoded = decode(frame)
-            message = decoded.message
-            sequence = message.sequence
-            if not sequence:
-                continue  # A marker, not a message.
-            if not stream.subscription_id:
-                stream.subscription_id = decoded.subscription_id
-            delivery = Delivery(Message(message), decoded.replay, origin, sequence, len(frame))
+        turn_ends_at = 0.0
+        for count, frame in enumerate(frames, 1):
             with lock:
-                stream.frame_at = monotonic()
+                previous, stream.frame_at = stream.frame_at, monotonic()
                 if ledger.live == generation:
-                    ledger.deliver(sequence)
-                    inbox.add(delivery)
-                else:
-                    stream.discarded = sequence
+                    inbox.add(frame)
+                elif stream.head is not None and sequence_in(frame) > stream.head:
+                    stream.passed_head = True
                     self._chores.notify_all()
+            if stream.frame_at - previous > pacing.LULL and arrivals.sleepers:
+                pacing.make_way()
+            if not count % pacing.FRAMES_BETWEEN_CHECKS and origin.replaying:
+                turn_ends_at = pacing.take_turn(turn_ends_at)
 
     def _reconnects_after(self, error: ChatError) -> bool:
         if self._stopped:
@@ -557,13 +571,13 @@ class Subscription:
     def _do_next_chore(self) -> None:
         """Do the chore that is due, or else wait until one may be."""
         with self._lock:
-            now, stream, sequence = monotonic(), self._stream, self._ledger.due
+            now, stream, origin, sequence = monotonic(), self._stream, self._origin, self._ledger.due
             due_at, chore = math.inf, Chore.NONE
             if stream:
                 if not sequence and self._inbox.is_blocked and now - stream.answered_at > OWNERSHIP_INTERVAL:
                     sequence = self._ledger.repeatable
                 due_at, chore = stream.next_chore(ack_due=bool(sequence), flushing=bool(self._flushes))
-            blocker = self._handed_out_blocker()
+            blocker = self._ledger.blocking
             overdue = self._reminders.is_overdue(blocker, now)
             if due_at > now and not overdue and not self._ended:
                 self._idle(stream, now, due_at)
@@ -577,7 +591,7 @@ class Subscription:
         if stream is None or due_at > now:
             return
         if chore is Chore.ACKNOWLEDGE:
-            self._acknowledge(stream, sequence)
+            self._acknowledge(stream, origin.subscription_id, sequence)
         elif chore is Chore.PROBE:
             self._probe(stream)
         elif chore is Chore.READ_HEAD:
@@ -598,13 +612,9 @@ class Subscription:
             stream.ack_at = monotonic() + ACK_INTERVAL
         self._acker_idle = False
 
-    def _handed_out_blocker(self) -> int | None:
-        waiting, blocker = self._inbox.peek(), self._ledger.blocking
-        return None if waiting and waiting._sequence == blocker else blocker
-
-    def _acknowledge(self, stream: Stream, sequence: int) -> None:
+    def _acknowledge(self, stream: Stream, subscription_id: str, sequence: int) -> None:
         request = pb.AcknowledgeRequest(
-            topic_id=self._topic_id, last_ack_sequence=sequence, subscription_id=stream.subscription_id
+            topic_id=self._topic_id, last_ack_sequence=sequence, subscription_id=subscription_id
         )
         now = monotonic()
         stream.ack_at = now + ACK_INTERVAL

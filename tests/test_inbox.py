@@ -1,5 +1,4 @@
 from laichat_client import inbox
-from laichat_client.delivery import Delivery
 from laichat_client.inbox import Arrivals, Inbox
 
 from .support.waiting import in_thread, until
@@ -14,7 +13,7 @@ def test_reading_ahead_is_bounded_and_holds_deliveries_back_until_the_reader_sto
     def read():
         for sequence in range(1, 9):
             with arrivals.lock:
-                box.add(Delivery(None, False, None, sequence, 10))
+                box.add(bytes([sequence] * 10))
 
     reader = in_thread(read)
     for queued in (2, 7, 7):  # The second request for more room changes nothing.
@@ -23,7 +22,7 @@ def test_reading_ahead_is_bounded_and_holds_deliveries_back_until_the_reader_sto
         with arrivals.lock:
             box.read_ahead(50)
     with arrivals.lock:
-        assert box.take() is None
+        assert box.peek() is None
         now[0] += 1
-        assert [box.take()._sequence for _ in range(7)] == [1, 2, 3, 4, 5, 6, 7]
+        assert [frame[0] for frame in iter(box.peek, None) if box.remove(frame)] == [1, 2, 3, 4, 5, 6, 7]
     reader.result(5)

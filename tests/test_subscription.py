@@ -85,7 +85,7 @@ def test_stats_are_a_snapshot(service, client):
 def test_the_queue_is_bounded_and_always_admits_one(service, client, bound, queued):
     said = service.backlog(30, size=1000)
     sub = client.subscribe("ops", **bound)
-    until(lambda: sub.stats().unmarked == queued + 1)  # The one more waits in the reader's hand.
+    until(lambda: sub._inbox.is_blocked)
     assert sub.stats().queued == queued
     assert sequences(take(sub, 30)) == said
 
