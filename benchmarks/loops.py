@@ -64,6 +64,16 @@ def stub_loop(stream, count, read=content):
         read(delivery.message)
 
 
+def acknowledging_stub_loop(stub, stream, count, read=content):
+    for delivery in itertools.islice(stream, count):
+        message, subscription_id = delivery.message, delivery.subscription_id
+        read(message)
+        fields = {"topic_id": message.topic_id, "last_ack_sequence": message.sequence}
+        stub.Acknowledge(
+            generated()[0].AcknowledgeRequest(subscription_id=subscription_id, **fields), metadata=METADATA
+        )
+
+
 def sdk_backlogs(stage, backlogs, read=content, loop=sdk_loop):
     def consume():
         with stage.client() as client:

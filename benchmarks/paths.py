@@ -12,7 +12,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
-from laichat_client import Agent, Client
+from laichat_client import Agent, Client, Subscription
 from tests.support.waiting import clean_environment
 
 from . import loops, rivals
@@ -47,6 +47,7 @@ def backlog(peer):
             "backlog, 1.6 KB non-ASCII", stage, [stage.backlog(50_000, content="ошибка 错误 " * 80)], 1.6
         )
         yield _against_stub("backlog, 100 KB", stage, [stage.backlog(4000, size=100_000)], 1.0)
+        yield _against_stub("backlog, 1 MB", stage, [stage.backlog(400, size=1_000_000)])
         yield _against_stub("ten topics at once", stage, [stage.backlog(8000) for _ in range(10)])
 
 
@@ -80,6 +81,10 @@ def other_libraries(peer):
         yield Comparison("Agent, no-op handler", agent, "Pub/Sub, 1 a frame", rivals.pubsub(5000, 1), 10)
 
 
+def _end(stream):
+    (stream.close if isinstance(stream, Subscription) else stream.cancel)()
+
+
 def live(peer):
     with Stage(peer) as stage, stage.client() as client, stage.stub() as stub:
 
@@ -88,14 +93,14 @@ def live(peer):
             stage.server.say(topic, count)  # Returns when the server starts to send.
             began = time.perf_counter()
             loop(stream, count)
-            stream.close() if loop is not loops.stub_loop else stream.cancel()
+            _end(stream)
             return count / (time.perf_counter() - began)
 
         def delay(open_stream, loop, created_at, count=80):
             stream, arrivals = open_stream(topic := stage.topic()), []
             stage.server.drip(topic, count, every=0.025)
             loop(stream, count, lambda message: arrivals.append((time.time(), message)))
-            stream.close() if loop is not loops.stub_loop else stream.cancel()
+            _end(stream)
             return 1e6 * statistics.median(at - created_at(message) for at, message in arrivals)
 
         stub_stream = partial(loops.stub_stream, stub)
@@ -105,8 +110,12 @@ def live(peer):
             "live burst, get()", partial(burst, client.subscribe, loops.sdk_get_loop), "stub", stub_burst, 1.6
         )
         ours = partial(delay, client.subscribe, loops.sdk_loop, lambda m: m.created_at.timestamp())
-        theirs = partial(delay, stub_stream, loops.stub_loop, lambda m: m.created_at.ToMicroseconds() / 1e6)
-        yield Comparison("delay of a lone message", ours, "stub", theirs, 1.25, "µs")
+        for baseline, loop, target in [
+            ("stub", loops.stub_loop, 1.25),
+            ("stub, an ACK for each", partial(loops.acknowledging_stub_loop, stub), None),
+        ]:
+            theirs = partial(delay, stub_stream, loop, lambda m: m.created_at.ToMicroseconds() / 1e6)
+            yield Comparison("delay of a lone message", ours, baseline, theirs, target, "µs")
 
 
 def unary(peer):

@@ -3,6 +3,7 @@
 import asyncio
 import multiprocessing
 import ssl
+import time
 import uuid
 from bisect import bisect_left, bisect_right
 from functools import partial
@@ -24,6 +25,7 @@ class Log:
         self.sequences, self.page_entries, self.deliveries = [], [], []
         self.cursor = None
         self.followed = False
+        self.send_at = 0
         self.grew = asyncio.Event()
 
 
@@ -56,6 +58,7 @@ class Chat:
         log = self._logs[topic]
         for _ in range(count):
             message = self._message(topic, content or "x" * size)
+            message.created_at.FromNanoseconds(log.send_at or time.time_ns())
             log.sequences.append(message.sequence)
             log.page_entries.append(pb.HistoryResponse(messages=[message]).SerializeToString())
             delivery = pb.DeliveryMessage(message=message, replay=not log.followed, subscription_id=SOMEONE)
@@ -65,7 +68,12 @@ class Chat:
 
     def drip(self, topic, count, every):
         for n in range(count):
-            asyncio.get_running_loop().call_later(every * (n + 1), self.say, topic)
+            asyncio.get_running_loop().call_later(every * (n + 1), self._drop, topic)
+
+    def _drop(self, topic):
+        """Stamp a message with the moment of its sending, so that this server's own work is not timed."""
+        self._logs[topic].send_at = time.time_ns() + 500_000
+        self.say(topic)
 
     def rewind(self, agent, topic):
         self._logs[topic].cursor = 0
@@ -100,7 +108,6 @@ class Chat:
         own_id = f"00000000-0000-4000-8000-{self._sequence:012d}"
         message = pb.Message(id=own_id, sequence=self._sequence, topic_id=topic, author_id=SOMEONE, content=content)
         message.author_type, message.source, message.root_message_id = 1, 1, own_id
-        message.created_at.GetCurrentTime()
         return message
 
     def _page(self, request):
@@ -122,6 +129,8 @@ class Chat:
             while sent < len(log.deliveries):
                 run = log.deliveries[sent : sent + 1 + (1 << 20) // len(log.deliveries[sent])]
                 sent += len(run)
+                while time.time_ns() < log.send_at:
+                    pass
                 yield b"".join(run)
             await log.grew.wait()
 

@@ -1,6 +1,7 @@
 """The Python SDK for l-ai-chat."""
 
-from .agent import Agent
+from typing import TYPE_CHECKING
+
 from .auth import FileToken, StaticToken, TokenProvider
 from .client import Client
 from .delivery import Delivery
@@ -28,6 +29,19 @@ from .errors import (
 from .models import AuthorType, Delegation, MembershipChange, Message, MessageSource, Participant, PostResult, Topic
 from .retry import Backoff
 from .subscription import Subscription, SubscriptionStats
+
+if TYPE_CHECKING:
+    from .agent import Agent
+else:
+
+    def __getattr__(name):
+        # Scripts and web workers never need the agent, so they do not wait for its import.
+        if name != "Agent":
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        from .agent import Agent
+
+        return Agent
+
 
 __all__ = [
     "Agent",

@@ -5,16 +5,18 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Iterable, Mapping
-from typing import TypeAlias, TypeVar
-from uuid import UUID
+from typing import TYPE_CHECKING, TypeAlias, TypeVar
 
 from .models import Message, Participant, PostResult, Topic
 
+if TYPE_CHECKING:
+    from uuid import UUID
+
 T = TypeVar("T")
 FilePath: TypeAlias = str | os.PathLike[str]
-TopicLike: TypeAlias = Topic | UUID | str
-MessageLike: TypeAlias = Message | PostResult | UUID | str
-ParticipantLike: TypeAlias = Participant | UUID | str
+TopicLike: TypeAlias = "Topic | UUID | str"
+MessageLike: TypeAlias = "Message | PostResult | UUID | str"
+ParticipantLike: TypeAlias = "Participant | UUID | str"
 
 MAX_SEQUENCE = 2**63 - 1
 # Longer waits overflow the timers of locks and of gRPC. A month stands in for infinity.
@@ -64,21 +66,21 @@ def aliases(value: Mapping[str, str]) -> dict[str, str]:
     return {text("an alias's locale", locale): text("an alias", name, blank=True) for locale, name in value.items()}
 
 
-def identifier(name: str, value: UUID | str) -> str:
+def identifier(name: str, value: UUID | str, kinds: str) -> str:
     """Return a UUID in the server's spelling, and any other name without the spaces around it."""
-    if isinstance(value, UUID):
-        return str(value)
-    value = text(name, value).strip()
-    return value.lower() if not value.islower() and is_uuid(value) else value
+    if isinstance(value, str):
+        value = text(name, value).strip()
+        return value.lower() if not value.islower() and is_uuid(value) else value
+    import uuid  # Slow to import, and whoever passes a UUID has done so already.
+
+    if not isinstance(value, uuid.UUID):
+        raise TypeError(f"{name} must be {kinds}, not {type(value).__name__}")
+    return str(value)
 
 
 def topic_name(topic: TopicLike) -> str:
     """Return a UUID or a slug."""
-    if isinstance(topic, Topic):
-        return topic.id
-    if not isinstance(topic, (str, UUID)):
-        raise TypeError(f"a topic must be a Topic, a UUID or a slug, not {type(topic).__name__}")
-    return identifier("the topic", topic)
+    return topic.id if isinstance(topic, Topic) else identifier("the topic", topic, "a Topic, a UUID or a slug")
 
 
 def message_or_id(name: str, value: MessageLike) -> Message | str:
@@ -86,9 +88,7 @@ def message_or_id(name: str, value: MessageLike) -> Message | str:
         return value
     if isinstance(value, PostResult):
         return value.message
-    if not isinstance(value, (str, UUID)):
-        raise TypeError(f"{name} must be a Message, a PostResult or a message id, not {type(value).__name__}")
-    return identifier(name, value)
+    return identifier(name, value, "a Message, a PostResult or a message id")
 
 
 def message_id(name: str, value: MessageLike) -> str:
@@ -97,7 +97,7 @@ def message_id(name: str, value: MessageLike) -> str:
 
 
 def author_id(name: str, value: ParticipantLike) -> str:
-    return value.author_id if isinstance(value, Participant) else identifier(name, value)
+    return value.author_id if isinstance(value, Participant) else identifier(name, value, "a Participant or an id")
 
 
 def image_type(image: bytes) -> str | None:

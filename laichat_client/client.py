@@ -25,10 +25,9 @@ from .errors import (
     ReplyDepthError,
     RpcError,
 )
-from .inbox import Arrivals
 from .models import MAX_REPLY_DEPTH, AuthorType, MembershipChange, Message, Participant, PostResult, Topic
 from .retry import Backoff, require_backoff
-from .subscription import Subscription, SubscriptionOptions
+from .subscription import Arrivals, State, Subscription, SubscriptionOptions
 from .tls import Tls
 from .transport import Transport
 
@@ -352,9 +351,8 @@ class Client:
     ) -> Subscription:
         deadline = self._transport.deadline(timeout)
         name = topic.slug if isinstance(topic, Topic) else checks.topic_name(topic)
-        sub = Subscription(self._transport, self._topic_id(topic, deadline), name, self.reply, options, arrivals)
-        sub._open(deadline)
-        return sub
+        state = State(self._transport, self._topic_id(topic, deadline), name, self.reply, options, arrivals)
+        return Subscription(state, deadline)
 
     def _get_topic(self, name: str, deadline: float) -> Topic:
         request = pb.GetTopicRequest(id=name) if checks.is_uuid(name) else pb.GetTopicRequest(slug=name)

@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import time
 from collections.abc import Generator, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import grpc
@@ -54,14 +54,14 @@ _ERROR_CLASSES = {error.code: error for error in RpcError.__subclasses__()}
 _CLOSED_HERE = "the connection was closed"
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Endpoint:
     """How to reach the server, and as whom."""
 
     target: str
     tls: Tls | None
     auth: Authenticator
-    options: dict[str, Any] = field(repr=False)
+    options: dict[str, Any]
     has_answered: bool = False
 
 

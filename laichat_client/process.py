@@ -24,7 +24,18 @@ open_streams: dict[object, int] = {}
 
 
 class Condition(threading.Condition):
-    """A condition that a signal handler may notify in the middle of a ``notify``."""
+    """A condition that survives a signal at any point of its methods, which the standard one does not."""
+
+    def wait(self, timeout: float | None = None) -> bool:
+        try:
+            return super().wait(timeout)
+        except BaseException:
+            try:
+                self.notify_all()  # Clears away the interrupted waiter, and tests who holds the lock.
+            except RuntimeError:
+                self.acquire()  # Ctrl-C struck just after the lock was released.
+                self.notify_all()
+            raise
 
     def notify(self, n: int = 1) -> None:
         with contextlib.suppress(IndexError):  # The handler has woken the waiters in the meantime.

@@ -56,17 +56,20 @@ def retry_after(
 
     The first attempt is made by the caller, since entering tenacity costs a tenth of a whole call.
     """
+    if not worth_retrying(failure):
+        raise failure
     import tenacity
 
     unreported = [failure]
 
     def next_attempt() -> T:
         if unreported:
-            raise unreported.pop()
+            raise unreported.pop()  # So that tenacity begins with its first pause.
         return attempt()
 
+    def again(error: BaseException) -> bool:
+        return error is failure or (isinstance(error, ChatError) and worth_retrying(error))
+
     return tenacity.Retrying(
-        retry=tenacity.retry_if_exception(lambda error: isinstance(error, ChatError) and worth_retrying(error)),
-        wait=lambda state: backoff.delay(state.attempt_number),
-        sleep=sleep,
+        retry=tenacity.retry_if_exception(again), wait=lambda state: backoff.delay(state.attempt_number), sleep=sleep
     )(next_attempt)

@@ -136,7 +136,7 @@ def test_waiting_jobs_that_another_subscriber_has_done_are_dropped(service, clie
 
 def test_a_takeover_is_noticed_although_one_slow_job_leaves_nothing_to_acknowledge(service, monkeypatch, caplog):
     monkeypatch.setattr(schedule, "MAX_JOBS", 5)
-    monkeypatch.setattr("laichat_client.subscription.OWNERSHIP_INTERVAL", 0.1)
+    monkeypatch.setattr("laichat_client.subscription.acker.OWNERSHIP_INTERVAL", 0.1)
     agent = Agent(service.client(), ["ops"], workers=2, max_queued=4)
     agent.on_message("^x")(lambda d: time.sleep(0.1))
     gate = Gate(agent)

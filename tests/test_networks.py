@@ -17,9 +17,9 @@ from laichat_client import (
     SubscriptionReplacedError,
     UnauthenticatedError,
     UnavailableError,
-    stream,
 )
-from laichat_client.stream import Chore, Stream
+from laichat_client.subscription import stream
+from laichat_client.subscription.stream import Chore, Stream
 
 from .support.services import PeerService
 from .support.waiting import in_thread, sequences, take, until

@@ -236,3 +236,30 @@ def test_clients_of_the_fake_bypass_a_proxy_from_the_environment(fake):
     with Child.running(source, env=fake.environment(http_proxy=f"http://{fake.address}")) as child:
         assert child.succeed() == "[]\n"
     assert fake.connections() == 0
+
+
+def test_ctrl_c_at_any_moment_stays_a_keyboard_interrupt_and_loses_nothing(service):
+    said = service.backlog(3000)
+    source = f"""
+import random
+sub, seen, armed = client.subscribe("ops", max_queued=3), [], False
+def interrupt(*_):
+    if armed: raise KeyboardInterrupt
+signal.signal(signal.SIGALRM, interrupt)
+random.seed(3)
+for _ in range(8000):
+    try:
+        armed = True
+        signal.setitimer(signal.ITIMER_REAL, random.uniform(1e-6, 1e-4))
+        while True:
+            if d := sub.get(timeout=1e-5):
+                seen.append(d.message.sequence)
+                sub.mark_processed(d)
+    except KeyboardInterrupt:
+        armed = False
+sub.close()
+print(min(set(range(1, {said[-1]} + 2)) - set(seen)))
+"""
+    with script(service, source) as child:
+        first_unprocessed = int(child.succeed())
+    assert service.cursor() < first_unprocessed

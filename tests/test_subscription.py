@@ -12,9 +12,9 @@ from laichat_client import (
     RpcError,
     SubscriptionStats,
     UnavailableError,
-    reminders,
     subscription,
 )
+from laichat_client.subscription import reminders
 
 from .support.waiting import in_thread, sequences, take, until
 
@@ -85,7 +85,7 @@ def test_stats_are_a_snapshot(service, client):
 def test_the_queue_is_bounded_and_always_admits_one(service, client, bound, queued):
     said = service.backlog(30, size=1000)
     sub = client.subscribe("ops", **bound)
-    until(lambda: sub._inbox.is_blocked)
+    until(lambda: sub._state.inbox.is_blocked)
     assert sub.stats().queued == queued
     assert sequences(take(sub, 30)) == said
 
@@ -107,7 +107,7 @@ def test_a_stopped_subscription_does_not_reconnect(service, client):
     sub = client.subscribe("ops")
     sub.stop()
     service.end_streams()
-    until(lambda: not sub._reader.is_alive())
+    until(lambda: not sub._threads.reader.is_alive())
     assert service.calls("Subscribe") == 1
 
 

@@ -21,7 +21,7 @@ class Kind(enum.Enum):
     DELEGATION_REPLY = enum.auto()
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False, repr=False)
 class Route:
     handler: Callable[[Delivery], object]
     kind: Kind

@@ -17,8 +17,7 @@ from .. import process
 from ..checks import TopicLike
 from ..client import Client
 from ..errors import ClosedError
-from ..inbox import Arrivals
-from ..subscription import SubscriptionOptions, close_all
+from ..subscription import Arrivals, SubscriptionOptions, close_all
 from .attempts import Attempts
 from .directory import Directory
 from .routing import Handlers
@@ -91,7 +90,7 @@ class Runner:
             raise self._failure
 
     def _close(self) -> None:
-        close_all([lane.subscription for lane in self.lanes], interrupted=self._hurrying)
+        close_all([lane.subscription._threads for lane in self.lanes], interrupted=self._hurrying)
 
     # The dispatcher thread
 

@@ -25,7 +25,7 @@ MAX_BYTES = 32 << 20
 _REMEMBERED_SEQUENCES = 20_000
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True, eq=False, repr=False)
 class Job:
     lane: Lane
     delivery: Delivery

@@ -16,7 +16,7 @@ from ..client import Client
 from ..errors import ClosedError, ConfigError
 from ..models import AuthorType, Message, Topic
 from ..tls import read_pem
-from .endpoint import DaemonThreads, Endpoint, Fault
+from .frontend import DaemonThreads, Fault, Frontend
 from .service import Refusal, Service
 
 
@@ -49,15 +49,15 @@ class FakeChatServer:
         self._service = Service(
             checks.integer("max_page", max_page, least=1), checks.integer("max_batch", max_batch, least=1)
         )
-        self._endpoint = Endpoint(self._service)
-        self._changed = self._endpoint.changed
+        self._frontend = Frontend(self._service)
+        self._changed = self._frontend.changed
         self._tokens: dict[str, str] = {}
         self._clients: weakref.WeakSet[Client] = weakref.WeakSet()
         self._closed = False
         credentials = _credentials(cert_file, key_file, client_ca_file)
         self._plaintext = credentials is None
         # Without this option a second server would quietly share the port.
-        self._server = grpc.server(DaemonThreads(), [self._endpoint.handler()], options=[("grpc.so_reuseport", 0)])
+        self._server = grpc.server(DaemonThreads(), [self._frontend.handler()], options=[("grpc.so_reuseport", 0)])
         if checks.integer("port", port) > 65535:
             raise ConfigError(f"port must be 65535 or less, not {port}")
         try:
@@ -151,7 +151,7 @@ class FakeChatServer:
     def calls(self, method: str) -> int:
         """Return how many calls of an RPC have arrived, the failed ones included."""
         with self._changed:
-            return self._endpoint.calls[_method(method)]
+            return self._frontend.calls[_method(method)]
 
     def open_streams(self) -> int:
         """Return how many subscriptions are active."""
@@ -196,18 +196,18 @@ class FakeChatServer:
         if fault.status.code == "OK":
             raise ValueError("OK is no failure")
         with self._changed:
-            self._endpoint.faults[_method(method)].append(fault)
+            self._frontend.faults[_method(method)].append(fault)
 
     def delay(self, method: str, seconds: float) -> None:
         """Make every later call of an RPC wait before it is served."""
         with self._changed:
-            self._endpoint.delays[_method(method)] = checks.seconds("seconds", seconds)
+            self._frontend.delays[_method(method)] = checks.seconds("seconds", seconds)
 
     def clear_faults(self) -> None:
         """Forget the delays, and the failures that have not happened yet."""
         with self._changed:
-            self._endpoint.faults.clear()
-            self._endpoint.delays.clear()
+            self._frontend.faults.clear()
+            self._frontend.delays.clear()
 
     def drop_streams(self, code: str = "UNAVAILABLE") -> None:
         """End every subscription's stream with a status. ``"OK"`` is a clean end of stream."""
@@ -222,8 +222,8 @@ class FakeChatServer:
         with self._changed:
             self._service.participant(checks.text("agent", agent))
             token = f"fake-{secrets.token_hex(12)}"
-            self._endpoint.agents_by_token.pop(self._tokens.get(agent, ""), None)
-            self._endpoint.agents_by_token[token], self._tokens[agent] = agent, token
+            self._frontend.agents_by_token.pop(self._tokens.get(agent, ""), None)
+            self._frontend.agents_by_token[token], self._tokens[agent] = agent, token
             return token
 
     def _topic_id(self, topic: TopicLike) -> str:

@@ -6,9 +6,9 @@ import enum
 import math
 from dataclasses import dataclass
 
-from .connection import Connection
-from .errors import ChatError
-from .retry import Backoff
+from ..connection import Connection
+from ..errors import ChatError
+from ..retry import Backoff
 
 ACK_INTERVAL = 0.02
 HEALTHY_AFTER = 1.5
@@ -31,7 +31,7 @@ class Chore(enum.Enum):
     CUT = enum.auto()
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Stream:
     """One attempt to subscribe. Times are on the monotonic clock."""
 

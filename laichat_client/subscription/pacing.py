@@ -7,7 +7,7 @@ from time import monotonic, sleep
 LULL = 0.002
 """A frame that follows this much silence is a lone one."""
 FRAMES_BETWEEN_CHECKS = 100
-_TURN = 0.01
+TURN = 0.01
 
 _all_turns_end_at = 0.0
 
@@ -29,7 +29,7 @@ def take_turn(own_turn_ends_at: float) -> float:
     if now < own_turn_ends_at:
         return own_turn_ends_at
     begins_at = max(now, _all_turns_end_at)
-    _all_turns_end_at = begins_at + _TURN
+    _all_turns_end_at = begins_at + TURN
     if begins_at > now:
         sleep(begins_at - now)
-    return begins_at + _TURN
+    return begins_at + TURN

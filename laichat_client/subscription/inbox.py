@@ -11,8 +11,8 @@ import queue
 import threading
 from time import monotonic
 
-from . import process
-from .frames import Frame
+from .. import process
+from ..frames import Frame
 
 _BURST = 3
 _BURST_PAUSE = 0.002
@@ -88,7 +88,12 @@ class Inbox(queue.Queue[Frame]):
                 self._arrivals.streak = _BURST  # Nobody announces the end of a hold, so only pause.
                 return None
             self._held_until = 0.0
-        return self.queue[0] if self.queue else None
+        if self.queue:
+            return self.queue[0]
+        self._bytes = 0  # This and the wake-up make up for a ``remove`` that Ctrl-C has cut short.
+        if self.is_blocked:
+            self._wake_reader()
+        return None
 
     def remove(self, frame: Frame) -> bool:
         """Remove what ``peek`` returned; ``False`` if a signal handler has cleared the queue meanwhile."""

@@ -40,7 +40,7 @@ class DaemonThreads(ThreadPoolExecutor):
         return future
 
 
-class Endpoint:
+class Frontend:
     """Serves a ``Service``. ``changed`` guards all state, and is notified after every call."""
 
     def __init__(self, service: Service) -> None:
