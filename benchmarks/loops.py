@@ -53,6 +53,12 @@ def sdk_get_loop(sub, count, read=content):
         sub.mark_processed(d)
 
 
+def sdk_drain_loop(sub, count, read=content):
+    for d in sub.drain():
+        read(d.message)
+        sub.mark_processed(d)
+
+
 def stub_stream(stub, topic):
     stream = stub.Subscribe(generated()[0].SubscribeRequest(topic_id=topic), metadata=METADATA)
     assert next(stream).ready
@@ -90,20 +96,24 @@ def stub_backlogs(stage, backlogs, read=content, options=()):
     return lambda: stage.rate(backlogs, consume, acknowledged=False)
 
 
+def run_agent(client, backlog, work=content, workers=1):
+    agent = Agent(client, [backlog.topic], workers=workers)
+    handled, finished = itertools.count(1), threading.Event()
+
+    @agent.on_message()
+    def handle(d):
+        work(d.message)
+        if next(handled) == backlog.count:
+            finished.set()
+
+    with agent:
+        assert finished.wait(300)
+
+
 def agent_backlog(stage, backlog, work=content, workers=1):
     def consume():
-        handled, finished = itertools.count(1), threading.Event()
         with stage.client() as client:
-            agent = Agent(client, [backlog.topic], workers=workers)
-
-            @agent.on_message()
-            def handle(d):
-                work(d.message)
-                if next(handled) == backlog.count:
-                    finished.set()
-
-            with agent:
-                assert finished.wait(300)
+            run_agent(client, backlog, work, workers)
 
     return lambda: stage.rate([backlog], consume, acknowledged=True)
 

@@ -5,7 +5,6 @@ import os
 import statistics
 import subprocess
 import sys
-import threading
 import time
 import uuid
 from collections.abc import Callable
@@ -42,6 +41,7 @@ def backlog(peer):
         floor = loops.stub_backlogs(stage, small, options=[("SingleThreadedUnaryStream", 1)])
         yield Comparison("the ceiling: single-threaded stub, no ACK", floor, "stub", stub)
         yield Comparison("backlog, get()", loops.sdk_backlogs(stage, small, loop=loops.sdk_get_loop), "stub", stub, 1.6)
+        yield Comparison("backlog, drain()", loops.sdk_backlogs(stage, small, loop=loops.sdk_drain_loop), "stub", stub)
         yield _against_stub("backlog of 1,000", stage, [stage.backlog(1000)])
         yield _against_stub(
             "backlog, 1.6 KB non-ASCII", stage, [stage.backlog(50_000, content="ошибка 错误 " * 80)], 1.6
@@ -71,18 +71,40 @@ def links(peer):
         yield _against_stub("20 ms round trip, 100 KB", stage, [stage.backlog(4000, size=100_000)])
 
 
-def other_libraries(peer):
-    with Stage(peer) as stage:
-        small = stage.backlog(100_000)
-        ours = loops.sdk_backlogs(stage, [small])
-        yield Comparison("backlog, 200 B", ours, "kurrentdbclient", rivals.kurrentdb(30_000), 5)
-        yield Comparison("backlog, 200 B", ours, "Pub/Sub, 500 a frame", rivals.pubsub(30_000, 500), 2)
-        agent = loops.agent_backlog(stage, small)
+def _cold_rate(address, backlog, through_agent):
+    with Client(address, TOKEN, insecure=True) as client:
+        began = time.perf_counter()
+        if through_agent:
+            loops.run_agent(client, backlog)
+        else:
+            with client.subscribe(backlog.topic) as sub:
+                loops.sdk_loop(sub, backlog.count)
+        return backlog.count / (time.perf_counter() - began)
+
+
+def other_libraries(_peer):
+    """Both sides get the same count, a fresh process and the benchmark's own server."""
+    with Stage(None) as stage:
+
+        def ours(backlog, through_agent=False):
+            stage.server.rewind("bot", backlog.topic)
+            rate = in_fresh_process(_cold_rate, stage.address, backlog, through_agent)
+            assert stage.server.cursor("bot", backlog.topic) == backlog.last
+            return rate
+
+        loop = partial(ours, stage.backlog(50_000))
+        yield Comparison("backlog, 200 B", loop, "kurrentdbclient", rivals.kurrentdb(50_000), 5)
+        yield Comparison("backlog, 200 B", loop, "Pub/Sub, 500 a frame", rivals.pubsub(50_000, 500), 2)
+        agent = partial(ours, stage.backlog(5000), through_agent=True)
         yield Comparison("Agent, no-op handler", agent, "Pub/Sub, 1 a frame", rivals.pubsub(5000, 1), 10)
 
 
 def _end(stream):
-    (stream.close if isinstance(stream, Subscription) else stream.cancel)()
+    if isinstance(stream, Subscription):
+        with stream:
+            stream.flush()  # Unlike closing, this raises if an ACK is missing.
+    else:
+        stream.cancel()
 
 
 def live(peer):
@@ -160,7 +182,7 @@ def unary(peer):
                 partial(client.list_topic_participants, topic),
                 bare(stub.ListTopicParticipants, pb.ListTopicParticipantsRequest, topic_id=topic),
             ),
-            "update_profile": (
+            "update_profile, all fields": (
                 partial(client.update_profile, **profile),
                 bare(stub.RegisterSelfProfile, pb.RegisterSelfProfileRequest, **profile),
             ),
@@ -187,10 +209,16 @@ def unary(peer):
 
 EXPORT_BY_HAND = """
 import json, sys, grpc
-from benchmarks import loops, stage
-stub = stage.generated()[1].ChatServiceStub(grpc.insecure_channel(sys.argv[1]))
-for message in loops.stub_history(stub, sys.argv[2]):
-    print(json.dumps(loops.stub_dict(message)))
+from google.protobuf.json_format import MessageToDict
+sys.path.append(sys.argv[3])
+import chat_pb2, chat_pb2_grpc
+stub = chat_pb2_grpc.ChatServiceStub(grpc.insecure_channel(sys.argv[1]))
+request, more = chat_pb2.HistoryRequest(topic_id=sys.argv[2], before_sequence=2**63 - 1), True
+while more:
+    page = stub.History(request, timeout=10, metadata=[("authorization", "Bearer tok-bot")])
+    for message in page.messages:
+        print(json.dumps(MessageToDict(message, preserving_proto_field_name=True)))
+    request.before_sequence, more = message.sequence, page.has_more
 """
 
 
@@ -215,7 +243,7 @@ def history(peer):
         yield Comparison(
             "history, whole topic", partial(walk, partial(client.history, topic)), "paging by hand", by_hand, 1.6
         )
-        script = partial(export, "-c", EXPORT_BY_HAND, stage.address, topic)
+        script = partial(export, "-c", EXPORT_BY_HAND, stage.address, topic, os.path.dirname(generated()[0].__file__))
         for flags in (["--all"], ["--all", "--json"]):
             command = partial(export, "-m", "laichat_client", "history", topic, *flags)
             yield Comparison(f"laichat history {' '.join(flags)}", command, "JSON script on the stub", script, rounds=3)
@@ -239,18 +267,22 @@ def startup(peer):
 
     ours, theirs = partial(milliseconds, "laichat_client"), partial(milliseconds, "grpc")
     yield Comparison("import laichat_client", ours, "import grpc", theirs, 1.6, "ms", rounds=15)
+    with_agent = partial(milliseconds, "laichat_client.agent")
+    yield Comparison("the same, with Agent", with_agent, "import grpc", theirs, None, "ms", rounds=15)
 
 
 def _idle_cost(address, topics):
     """Return the share of a core and the threads for each topic, over a whole round of probes."""
     with Client(address, TOKEN, insecure=True) as client:
+        client.list_topics()  # gRPC starts its own threads once, for any number of topics.
+        before = len(os.listdir("/proc/self/task"))
         idle = Agent(client, topics)
         idle.on_message()(print)
         with idle:
             cpu, began = time.process_time(), time.perf_counter()
             time.sleep(16)
             share = (time.process_time() - cpu) / (time.perf_counter() - began)
-            return 100 * share, sum("-topic-" in thread.name for thread in threading.enumerate()) / len(topics)
+            return 100 * share, round((len(os.listdir("/proc/self/task")) - before) / len(topics), 1)
 
 
 def idle(peer):
@@ -288,13 +320,13 @@ def marks(peer):
             stage.server.rewind("bot", backlog.topic)
             return in_fresh_process(_mark_out_of_order, stage.address, backlog, reverse)[figure]
 
-        for path, reverse, figure, unit in [
-            ("a million marks in reverse", True, 0, "µs each"),
-            ("a million marks, one held back", False, 0, "µs each"),
-            ("a million marks, one held back", False, 1, "MiB"),
+        for path, reverse, figure, unit, target in [
+            ("a million marks in reverse", True, 0, "µs each", 1.5),
+            ("a million marks, one held back", False, 0, "µs each", 1.5),
+            ("a million marks, one held back", False, 1, "MiB resident", 1.1),
         ]:
             ours, theirs = (partial(measure, backlog, reverse, figure) for backlog in (million, tenth))
-            yield Comparison(path, ours, "100,000 of them", theirs, unit=unit, rounds=1)
+            yield Comparison(path, ours, "100,000 of them", theirs, target, unit, rounds=3)
 
 
 GROUPS = [backlog, fields, links, live, unary, history, agent, other_libraries, startup, idle, marks]

@@ -1,8 +1,10 @@
 """What the measurements share: servers, topics with a backlog, clients and the generated stub."""
 
+import atexit
 import functools
 import importlib
 import multiprocessing
+import shutil
 import sys
 import tempfile
 import time
@@ -99,8 +101,9 @@ def generated():
     """Return the modules chat_pb2 and chat_pb2_grpc, as a user of plain grpcio would generate them."""
     from grpc_tools import protoc
 
-    with tempfile.TemporaryDirectory() as out:
-        includes = [f"-I{ROOT / 'protos'}", f"-I{resources.files('grpc_tools') / '_proto'}"]
-        assert not protoc.main(["protoc", *includes, f"--python_out={out}", f"--grpc_python_out={out}", "chat.proto"])
-        sys.path.append(out)
-        return importlib.import_module("chat_pb2"), importlib.import_module("chat_pb2_grpc")
+    out = tempfile.mkdtemp()
+    atexit.register(shutil.rmtree, out)
+    includes = [f"-I{ROOT / 'protos'}", f"-I{resources.files('grpc_tools') / '_proto'}"]
+    assert not protoc.main(["protoc", *includes, f"--python_out={out}", f"--grpc_python_out={out}", "chat.proto"])
+    sys.path.append(out)
+    return importlib.import_module("chat_pb2"), importlib.import_module("chat_pb2_grpc")

@@ -108,7 +108,7 @@ class Client:
 
     def close(self) -> None:
         """Close the subscriptions, then end other calls with ``ClosedError``. Safe in a signal handler."""
-        self._transport.closed = True  # First, so that no subscription can start behind our back.
+        self._transport.refuse_new_work()  # First, so that no subscription can start behind our back.
         try:
             subscription.close_all(subscription.running(self._transport))
         finally:

@@ -29,6 +29,7 @@ class Origin:
         self.generation = generation
         self.reply = reply
         self.replaying = False
+        """Whether backlog is being handed out; the reader then takes turns with other readers."""
         self.subscription_id = ""
         """From the first delivery: the ready marker need not carry it."""
 

@@ -47,7 +47,7 @@ class Ledger:
             self._unmarked[sequence] = self.newest
             self.newest = sequence
         else:
-            # The proto promises ascending order. Should a server break it, no ACK may pass this one.
+            # The proto promises ascending order. Should a server break it, no further ACK may pass this one.
             self._unmarked = dict(sorted({sequence: 0, **self._unmarked}.items()))
 
     def mark(self, generation: int, sequence: int) -> bool:
@@ -78,7 +78,7 @@ class Ledger:
     @property
     def repeatable(self) -> int:
         """A sequence whose ACK changes nothing, and so only tests that the stream is still the active one, or 0."""
-        return self.stored if self.stored < (self.blocking or 0) else 0
+        return self.stored if self.stored <= self.ackable or self.stored < (self.blocking or 0) else 0
 
     @property
     def blocking(self) -> int | None:

@@ -1,6 +1,6 @@
 """Backoff, on tenacity. What to retry and how to sleep are the caller's business.
 
-tenacity is imported at the first failure: a script that meets none starts 5 ms sooner.
+tenacity is imported late, so that a script whose calls all succeed starts 5 ms sooner.
 """
 
 from __future__ import annotations
@@ -71,5 +71,7 @@ def retry_after(
         return error is failure or (isinstance(error, ChatError) and worth_retrying(error))
 
     return tenacity.Retrying(
-        retry=tenacity.retry_if_exception(again), wait=lambda state: backoff.delay(state.attempt_number), sleep=sleep
+        retry=tenacity.retry_if_exception(again),
+        wait=lambda retry_state: backoff.delay(retry_state.attempt_number),
+        sleep=sleep,
     )(next_attempt)

@@ -94,9 +94,12 @@ class Transport:
         for shared in self._connections():
             shared.retire()
 
+    def refuse_new_work(self) -> None:
+        self.closed = True
+
     def close(self) -> None:
         """End the calls in flight with ``ClosedError``, and refuse new ones."""
-        self.closed = True
+        self.refuse_new_work()
         for shared in self._connections():
             shared.retired = True
             shared.connection.close()

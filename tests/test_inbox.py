@@ -1,5 +1,5 @@
-from laichat_client.subscription import inbox
-from laichat_client.subscription.inbox import Arrivals, Inbox
+from laichat_client.subscription import Arrivals, inbox
+from laichat_client.subscription.inbox import Inbox
 
 from .support.waiting import in_thread, until
 

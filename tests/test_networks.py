@@ -275,6 +275,40 @@ def test_connections_that_grpc_go_ages_out_lose_nothing(peer_folder):
         assert loop.result(5) == set(range(1, 101)) and sub.stats().generation > 1
 
 
+def test_a_takeover_is_found_also_while_an_earlier_read_ahead_is_still_queued(service, client):
+    service.backlog(400, size=1000)
+    sub = client.subscribe("ops", max_queued=10)
+    service.fail("Acknowledge", "UNAVAILABLE", count=4)
+    sub.mark_processed(*take(sub, 1))
+    sub.flush()
+    (second,) = take(sub, 1)
+    service.say(100)
+    until(lambda: sub._state.inbox.is_blocked and sub.stats().queued > 10)
+    service.client().subscribe("ops")
+    service.fail("Acknowledge", "UNAVAILABLE", count=10_000)
+    sub.mark_processed(second)
+    until(lambda: isinstance(sub.stats().last_error, SubscriptionReplacedError))
+
+
+def test_a_stalled_subscriber_with_nothing_to_acknowledge_notices_a_takeover(service, client, monkeypatch):
+    monkeypatch.setattr("laichat_client.subscription.acker.OWNERSHIP_INTERVAL", 0.1)
+    service.backlog(100)
+    sub = client.subscribe("ops", max_queued=10)
+    until(lambda: sub.stats().queued == 10)
+    sub.mark_processed(*take(sub, 1))
+    sub.flush()
+    service.client().subscribe("ops")
+    until(lambda: isinstance(sub.stats().last_error, SubscriptionReplacedError), timeout=10)
+
+
+def test_a_garbled_frame_is_a_terminal_failure(service, client):
+    sub = client.subscribe("ops")
+    with sub._state.lock:
+        sub._state.inbox.add(b"\xff")
+    pytest.raises(RpcError, sub.get).match("cannot be decoded")
+    until(lambda: not service.streams())
+
+
 def test_a_rejected_ack_on_a_stream_that_then_stays_silent_leads_to_a_reconnect(service, client, monkeypatch):
     monkeypatch.setattr(stream, "STATUS_SILENCE", 0.3)
     sub = client.subscribe("ops")

@@ -241,7 +241,8 @@ def test_clients_of_the_fake_bypass_a_proxy_from_the_environment(fake):
 def test_ctrl_c_at_any_moment_stays_a_keyboard_interrupt_and_loses_nothing(service):
     said = service.backlog(3000)
     source = f"""
-import random
+import faulthandler, random
+faulthandler.dump_traceback_later(30, exit=True)
 sub, seen, armed = client.subscribe("ops", max_queued=3), [], False
 def interrupt(*_):
     if armed: raise KeyboardInterrupt
@@ -250,13 +251,14 @@ random.seed(3)
 for _ in range(8000):
     try:
         armed = True
-        signal.setitimer(signal.ITIMER_REAL, random.uniform(1e-6, 1e-4))
+        signal.setitimer(signal.ITIMER_REAL, random.uniform(1e-6, 1e-4), 0.5)  # Python may swallow one.
         while True:
             if d := sub.get(timeout=1e-5):
                 seen.append(d.message.sequence)
                 sub.mark_processed(d)
     except KeyboardInterrupt:
         armed = False
+signal.setitimer(signal.ITIMER_REAL, 0)
 sub.close()
 print(min(set(range(1, {said[-1]} + 2)) - set(seen)))
 """

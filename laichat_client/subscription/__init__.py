@@ -1,7 +1,7 @@
 """One topic's deliveries: the queue, the ledger and two threads. ``state`` tells how they fit together."""
 
+from .arrivals import Arrivals
 from .facade import Subscription, SubscriptionStats
-from .inbox import Arrivals
 from .lifecycle import close_all, running
 from .options import SubscriptionOptions
 from .state import State

@@ -62,11 +62,8 @@ class Acker:
             self._probe(stream)
         elif chore is Chore.READ_HEAD:
             self._read_head(stream)
-        elif stream.rejection:
-            log.warning("an ACK for %r was rejected, so messages will be replayed: %s", state.name, stream.rejection)
-            self._cut(stream, UnavailableError(f"the server rejected an ACK: {stream.rejection}"))
-        else:
-            self._cut(stream, state.not_ready())
+        elif chore is Chore.CUT:
+            self._cut(stream, self._rejected(stream.rejection) if stream.rejection else state.not_ready())
 
     def _wait(self, stream: Stream | None, now: float, due_at: float) -> None:
         state = self._state
@@ -74,7 +71,7 @@ class Acker:
             state.chores.wait(min(due_at, stream.ack_at) - now)  # Marks gather, and do not wake this thread.
             return
         state.acker_idle = True
-        state.chores.wait(min(due_at - now, _LONGEST_IDLE))
+        state.chores.wait(min(due_at - now, OWNERSHIP_INTERVAL if state.inbox.queue else _LONGEST_IDLE))
         woken_by_mark, state.acker_idle = not state.acker_idle, False
         if stream:
             stream.woke(monotonic(), due_at)
@@ -114,12 +111,17 @@ class Acker:
                     # A stale subscription id may get any code. If ABORTED waits behind unread
                     # backlog, reading ahead finds it; if not, nothing is lost.
                     state.inbox.read_ahead(_READ_AHEAD_BYTES)
+                    state.origin.replaying = False
             else:
                 # Probably replaced. Reconnecting would evict the newcomer, so wait for the status.
                 stream.rejection, stream.frame_at = error, now
                 state.end_generation()
         level = logging.WARNING if stream.ack_failures == _FAILED_ACKS_TO_WARN else logging.INFO
         log.log(level, "an ACK for %r failed: %s", state.name, error)
+
+    def _rejected(self, rejection: ChatError) -> ChatError:
+        log.warning("an ACK for %r was rejected, so messages will be replayed: %s", self._state.name, rejection)
+        return UnavailableError(f"the server rejected an ACK: {rejection}")
 
     def _read_head(self, stream: Stream) -> None:
         stream.probe_sent_at = now = monotonic()

@@ -10,16 +10,15 @@ from typing import Any
 
 from .. import checks
 from ..delivery import Delivery
-from ..errors import ChatError, ClosedError, UnavailableError
+from ..errors import ChatError, ClosedError
 from ..frames import Frame, decode, sequence_in
 from ..history import newest_sequence
 from ..models import Message
+from .drain import next_up_to
 from .lifecycle import Threads, close_all
 from .state import State
 
 log = logging.getLogger(__package__)
-
-_DRAIN_CHECK_INTERVAL = 0.05
 
 
 @dataclass(frozen=True)
@@ -113,7 +112,7 @@ class Subscription:
         """Block until the server has confirmed all that can be acknowledged now.
 
         Raises ``DeadlineExceededError`` after the timeout (by default the client's), and
-        ``UnavailableError`` if the stream ended before its marks were confirmed.
+        ``UnavailableError`` if the stream ended before its marks were confirmed. Not for signal handlers.
         """
         self._state.flush(self._state.transport.deadline(timeout))
 
@@ -127,7 +126,7 @@ class Subscription:
         idle = checks.seconds("idle", idle)
         deadline = state.transport.deadline(None)
         head = newest_sequence(state.transport.call, state.topic_id, deadline)
-        return iter(lambda: self._next_up_to(head, idle), None)
+        return iter(lambda: next_up_to(state, self._next, head, idle), None)
 
     def stats(self) -> SubscriptionStats:
         """Return a snapshot, without I/O."""
@@ -182,7 +181,11 @@ class Subscription:
     def _hand_out(self, frame: Frame) -> Delivery | None:
         state = self._state
         origin = state.origin
-        decoded = decode(frame)
+        try:
+            decoded = decode(frame)
+        except ChatError as error:
+            state.end(error)  # A replay would bring the same frame.
+            raise
         message = decoded.message
         sequence = message.sequence
         if not sequence:  # A marker, not a message.
@@ -200,37 +203,3 @@ class Subscription:
     def _is_current(self, delivery: Delivery) -> bool:
         """Whether a mark for this delivery would count."""
         return delivery._origin.generation == self._state.ledger.live
-
-    def _next_up_to(self, head: int, idle: float) -> Delivery | None:
-        state = self._state
-        timeout = state.transport.timeout
-        began = connected_at = monotonic()
-        with state.lock:
-            while not state.stopped:
-                if state.inbox.queue:
-                    if sequence_in(state.inbox.queue[0]) > head:
-                        return None
-                    if delivery := self._next(monotonic()):
-                        return delivery
-                    state.arrivals.wait(_DRAIN_CHECK_INTERVAL)
-                    continue
-                state.raise_failure()
-                if state.ledger.newest >= head:
-                    return None
-                now = monotonic()
-                if stream := state.live_stream():
-                    connected_at = now
-                    quiet_at = max(stream.frame_at, began) + idle
-                    # Once the backlog has begun, the head is sure to follow, however slow the link.
-                    if stream.probe_passed_at >= quiet_at and not state.ledger.newest:
-                        return None
-                    if stream.probe_wanted_at != quiet_at:
-                        stream.probe_wanted_at = quiet_at
-                        state.chores.notify_all()
-                # The second limit is for streams that keep failing before they have been quiet for long enough.
-                if now > min(connected_at + timeout, began + 2 * (idle + timeout)):
-                    raise UnavailableError(
-                        f"cannot tell whether {state.name!r} is drained: {state.last_error or 'it stalled'}"
-                    )
-                state.arrivals.wait(_DRAIN_CHECK_INTERVAL)
-        return None

@@ -8,47 +8,22 @@ from __future__ import annotations
 
 import math
 import queue
-import threading
 from time import monotonic
 
 from .. import process
 from ..frames import Frame
+from .arrivals import Arrivals
 
-_BURST = 3
-_BURST_PAUSE = 0.002
-_HOLD_STEP = 0.05
-_LONGEST_HOLD = 3.0
-
-
-class Arrivals:
-    """Where consumers wait for frames. An agent's subscriptions share one, and with it their lock."""
-
-    def __init__(self) -> None:
-        # Re-entrant, and Condition.wait releases all its levels: a signal handler that interrupts
-        # the holder can still take it, and can wait for the other threads.
-        self.lock = threading.RLock()
-        self.condition = process.Condition(self.lock)
-        self.sleepers = 0
-        self.streak = 0
-        """Frames taken since a consumer last had to wait."""
-
-    def wait(self, timeout: float | None) -> None:
-        """Wait for a frame or any other change. It may return early."""
-        streak, self.streak = self.streak, 0
-        if streak >= _BURST:
-            # Being woken for each message of a burst passes the GIL back and forth, which halves the
-            # rate. So let a batch gather. A lone message follows no streak and is not delayed.
-            self.condition.wait(_BURST_PAUSE if timeout is None else min(timeout, _BURST_PAUSE))
-            return
-        self.sleepers += 1
-        try:
-            process.wait(self.condition, timeout)
-        finally:
-            self.sleepers -= 1
+_HOLD_STEP = 0.2  # A reader that adds nothing for this long has caught up.
+_LONGEST_HOLD = 5.0  # On a busy topic it never does.
 
 
 class Inbox(queue.Queue[Frame]):
-    """A queue bounded in count and bytes. Use ``add``, ``peek`` and ``remove``, not ``put`` and ``get``."""
+    """A queue bounded in count and bytes.
+
+    ``add``, ``peek`` and ``remove`` replace ``put`` and ``get``, which know nothing of bytes, would
+    take the lock once more, and wake the other side for every item.
+    """
 
     def __init__(self, arrivals: Arrivals, max_count: int, max_bytes: int) -> None:
         super().__init__(max_count)
@@ -85,15 +60,17 @@ class Inbox(queue.Queue[Frame]):
         """Return the oldest frame, if there is one and it is not held back."""
         if self._held_until:
             if monotonic() < self._held_until:
-                self._arrivals.streak = _BURST  # Nobody announces the end of a hold, so only pause.
+                self._arrivals.poll_next_time()
                 return None
             self._held_until = 0.0
-        if self.queue:
-            return self.queue[0]
-        self._bytes = 0  # This and the wake-up make up for a ``remove`` that Ctrl-C has cut short.
-        if self.is_blocked:
-            self._wake_reader()
-        return None
+        try:  # No check beforehand would hold: a signal handler may close the subscription in between.
+            oldest: Frame = self.queue[0]
+        except IndexError:
+            self._bytes = 0  # This and the wake-up make up for a ``remove`` that Ctrl-C has cut short.
+            if self.is_blocked:
+                self._wake_reader()
+            return None
+        return oldest
 
     def remove(self, frame: Frame) -> bool:
         """Remove what ``peek`` returned; ``False`` if a signal handler has cleared the queue meanwhile."""
@@ -117,11 +94,11 @@ class Inbox(queue.Queue[Frame]):
         self._wake_reader()
 
     def read_ahead(self, extra_bytes: int) -> None:
-        """Let the reader pass the bounds, once, in search of a status that waits behind the backlog.
+        """Let the reader pass the bounds until they are restored, in search of a status that waits behind the backlog.
 
         While it is catching up nothing is handed out, as another subscriber may own the topic by now.
         """
-        if self._count_limit == self.maxsize >= len(self.queue):
+        if self._count_limit == self.maxsize:
             self._count_limit, self._byte_limit = math.inf, min(self._bytes, self._max_bytes) + extra_bytes
             if self.is_blocked:
                 self._held_until, self._hold_ends = monotonic() + _HOLD_STEP, monotonic() + _LONGEST_HOLD

@@ -36,6 +36,9 @@ class Threads:
         """Return after the first ready marker, or raise with nothing left running."""
         state = self.state
         process.require_grpc_is_safe()
+        # Now, and not at the first failure: the ACK thread would wait for the import with the lock held.
+        import tenacity  # noqa: F401
+
         try:
             process.open_streams[self] = self.pid
             self.acker.start()

@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-from time import monotonic, sleep
+import time
 
 LULL = 0.002
 """A frame that follows this much silence is a lone one."""
 FRAMES_BETWEEN_CHECKS = 100
 TURN = 0.01
+_LONGEST_WAIT = 0.5  # Well below what closing and the search for an ABORTED allow a reader.
 
 _all_turns_end_at = 0.0
 
 
 def make_way() -> None:
     """After a lone frame: a consumer that wakes to find the GIL taken must sleep and be woken once more."""
-    sleep(0.0001)
+    time.sleep(0.0001)
 
 
 def take_turn(own_turn_ends_at: float) -> float:
@@ -25,11 +26,11 @@ def take_turn(own_turn_ends_at: float) -> float:
     between two merely lets them overlap.
     """
     global _all_turns_end_at
-    now = monotonic()
+    now = time.monotonic()
     if now < own_turn_ends_at:
         return own_turn_ends_at
-    begins_at = max(now, _all_turns_end_at)
+    begins_at = min(max(now, _all_turns_end_at), now + _LONGEST_WAIT)
     _all_turns_end_at = begins_at + TURN
     if begins_at > now:
-        sleep(begins_at - now)
+        time.sleep(begins_at - now)
     return begins_at + TURN

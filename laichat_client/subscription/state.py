@@ -5,7 +5,8 @@
      '-> ledger
     mark_processed --> ledger ----------------------------------> acknowledges, probes, cuts
 
-One lock guards all of it. Nothing is logged and no I/O is done under it. Four conditions share it:
+One lock guards all of it, except the timers in a ``Stream`` that only the ACK thread writes. Nothing
+is logged and no I/O is done under it. Four conditions share it:
 
     arrivals.condition    consumers wait for a frame
     inbox.not_full        the reader waits for room
@@ -29,7 +30,8 @@ from ..errors import ChatError, ClosedError, ConfigError, DeadlineExceededError,
 from ..ledger import Ledger
 from ..models import PostResult
 from ..transport import Transport
-from .inbox import Arrivals, Inbox
+from .arrivals import Arrivals
+from .inbox import Inbox
 from .options import SubscriptionOptions
 from .reminders import Reminders
 from .stream import Stream
@@ -93,6 +95,7 @@ class State:
     def end_generation(self) -> None:
         self.ledger.end()
         self.inbox.clear()
+        self.origin.replaying = False
         self._announce()
 
     def _announce(self) -> None:

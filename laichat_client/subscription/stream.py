@@ -1,4 +1,4 @@
-"""The timing rules of one Subscribe stream, without threads or I/O: what is due when."""
+"""One Subscribe stream, and what is due on it when. The rules take the time as an argument and do no I/O."""
 
 from __future__ import annotations
 
