@@ -4,6 +4,5 @@ project = "laichat-client"
 release = metadata.version(project)
 extensions = ["sphinx.ext.autodoc"]
 autodoc_member_order = "bysource"
-autodoc_preserve_defaults = True
 html_show_copyright = False
 html_theme_options = {"page_width": "1150px"}

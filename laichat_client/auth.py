@@ -56,11 +56,15 @@ class StaticToken:
 class FileToken:
     """A token that is read from its file before every attempt, and so follows rotation."""
 
-    __slots__ = ("_path",)
+    __slots__ = ("_path", "_shown")
 
     def __init__(self, path: FilePath) -> None:
+        path = os.path.expanduser(path)
         # Absolute, because daemons change directory after they start.
-        self._path = os.path.abspath(os.path.expanduser(path))
+        self._path = os.path.abspath(path)
+        # People put the token itself where its file belongs.
+        may_be_token = not os.path.isabs(path) and re.search(r"[\w+=-]{20}", path) and not os.path.exists(path)
+        self._shown = "<hidden, as the name looks like a token>" if may_be_token else repr(self._path)
 
     def __call__(self) -> str:
         """Return the file's token, or raise ``TokenError``."""
@@ -70,11 +74,11 @@ class FileToken:
         except OSError as error:
             problem = error.strerror
         else:
-            return _clean(content.decode(errors="replace"), f"the token in {self._path!r}")
-        raise TokenError(f"cannot read the token file {self._path!r}: {problem}")
+            return _clean(content.decode(errors="replace"), f"the token in {self._shown}")
+        raise TokenError(f"cannot read the token file {self._shown}: {problem}")
 
     def __repr__(self) -> str:
-        return f"FileToken({self._path!r})"
+        return f"FileToken({self._shown})"
 
 
 class Bearer:

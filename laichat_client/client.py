@@ -131,7 +131,7 @@ class Client:
         return list(map(Topic, response.topics))
 
     def get_topic(self, topic: TopicLike, *, timeout: float | None = None) -> Topic:
-        """Return a topic's current state. Here and elsewhere a topic is a ``Topic``, a UUID or a slug."""
+        """Return a topic's current state. Its slug or UUID will do, here as in every method."""
         return self._get_topic(checks.topic_name(topic), self._transport.deadline(timeout))
 
     def subscribe(
@@ -174,7 +174,7 @@ class Client:
         limit: int | None = None,
         timeout: float | None = None,
     ) -> Iterator[Message]:
-        """Iterate over stored messages: newest first, or oldest first when ``after`` is given.
+        """Iterate over stored messages, back in time. With ``after``, it goes forward from there.
 
         ``before`` and ``after`` are exclusive sequences, and ``after=0`` is the beginning. ``limit``
         is the total. Pages are fetched as the iteration needs them, each within the timeout.
@@ -211,7 +211,7 @@ class Client:
     ) -> PostResult:
         """Post as this agent. Retries never post twice.
 
-        :param delegate_to: A ``Participant``, its UUID, or an ``agent_id`` on the topic's roster.
+        :param delegate_to: The agent to hand this task to. An ``agent_id`` works once it has joined the topic.
         :param idempotency_key: A second post with the same key returns the first message, whatever
             its content. By default a random one, which an error carries as ``.idempotency_key``.
         :raises IdempotencyConflictError: The key was used in another topic or under another parent.
@@ -283,7 +283,7 @@ class Client:
         return batches.look_up(wanted, ask, lambda: self._me(deadline).author_id)
 
     def list_topic_participants(self, topic: TopicLike, *, timeout: float | None = None) -> list[Participant]:
-        """Return the topic's roster. Membership is presentation, not permission."""
+        """Return the topic's roster. It has no bearing on access."""
         deadline = self._transport.deadline(timeout)
         return self._roster(self._topic_id(topic, deadline), deadline)
 

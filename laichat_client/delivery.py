@@ -55,7 +55,7 @@ class Delivery:
 
     @property
     def replay(self) -> bool:
-        """Whether the message was stored before this stream began: backlog or redelivery, and no error."""
+        """Whether the message was stored before this stream began. You may or may not have seen it."""
         return self._replay
 
     def reply(
@@ -68,8 +68,8 @@ class Delivery:
     ) -> PostResult:
         """Answer the message as ``Client.reply`` does: once, however often it is delivered.
 
-        ``step`` defaults to ``"reply"``, and to ``"error"`` in an agent's ``on_error``. A second,
-        different reply with the same step raises ``ValueError``, since the server would drop it.
+        ``step`` defaults to ``"reply"``, and to ``"error"`` in an agent's ``on_error``. Using a
+        step again for another text raises ``ValueError``, since the server would drop that one.
         Blocks for up to the timeout; any thread may call it.
         """
         step = self._step if step is None else step

@@ -29,7 +29,7 @@ def newest_sequence(call: Call, topic_id: str, deadline: float) -> int:
 
 
 def walk(fetch: Fetch, topic_id: str, before: int, after: int | None, limit: int) -> Iterator[Message]:
-    """Iterate lazily: newest first, or oldest first when ``after`` is given."""
+    """Iterate lazily: backward from ``before``, unless there is an ``after`` to go forward from."""
     if before <= (after or 0) + 1:
         return iter(())
     if after is None:

@@ -178,7 +178,7 @@ class Topic(_View):
 
 @dataclass(frozen=True)
 class Delegation:
-    """Routes a task to an agent. It is no approval and authorizes no change."""
+    """Says which agent should look at a task. Do not read it as permission to change anything."""
 
     target_author_id: str
     kind: str

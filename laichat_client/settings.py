@@ -33,7 +33,10 @@ def grpc_target(address: str, insecure: bool) -> str:
         raise ConfigError("the address is malformed; give a host and a port and no path, like chat.example.com:443")
     scheme, host, port = (parts[1] or "").lower(), parts[2].lower(), parts[3]
     if scheme == "http" and not insecure:
-        raise ConfigError("an http:// address means plaintext; use https://, or insecure=True on a trusted network")
+        raise ConfigError(
+            "an http:// address means plaintext; "
+            "use https://, or on a trusted network set insecure=True (LAICHAT_INSECURE=yes)"
+        )
     if scheme in ("https", "grpcs") and insecure:
         log.warning("the address says %s://, but insecure=True turns TLS off", scheme)
     number = int(port) if port else 80 if scheme == "http" else 443

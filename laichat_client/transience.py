@@ -20,6 +20,11 @@ def worth_retrying(error: ChatError) -> bool:
     return isinstance(error, RpcError) and bool(re.search("RST_STREAM|Stream removed", error.details))
 
 
+def says_nothing_of_the_request(error: ChatError) -> bool:
+    """Whether the failure may be the network's or a proxy's, so that the call may even have taken effect."""
+    return isinstance(error, OUTAGE_ERRORS) or (isinstance(error, RpcError) and error.code in _PROXY_CODES)
+
+
 class Tolerance:
     """The wider set of failures that are outlived by what has worked before, such as a ready subscription."""
 
@@ -32,9 +37,7 @@ class Tolerance:
             if self._refused_since is None:
                 self._refused_since = now
             return now - self._refused_since < ROTATION_GRACE
-        if isinstance(error, (TokenError, *OUTAGE_ERRORS)):
-            return True
-        return isinstance(error, RpcError) and error.code in _PROXY_CODES
+        return isinstance(error, TokenError) or says_nothing_of_the_request(error)
 
     def token_accepted(self) -> None:
         self._refused_since = None

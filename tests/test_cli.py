@@ -6,12 +6,15 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
 from types import SimpleNamespace
 
 import pytest
 
 from laichat_client import Agent, Client
 from laichat_client.cli.follower import Follower
+from laichat_client.cli.transcript import batches
 from laichat_client.testing import FakeChatServer
 
 from .support.waiting import Child, clean_environment, until
@@ -116,7 +119,9 @@ def test_a_closed_pipe_is_quiet(service):
 
 def test_post_prints_the_id_and_takes_a_parent_and_a_key(service, client):
     first = output(service, "post", "ops", "héllo", "--key", "k").strip()
-    assert output(service, "post", "ops", "again", "--key", "k").strip() == first
+    assert output(service, "post", "ops", "héllo", "--key", "k").strip() == first
+    status, out, errors = run(service.environment(), "post", "ops", "other", "--key", "k")
+    assert (status, out.strip()) == (0, first) and "nothing was posted" in errors
     for parent in (first, "#1"):
         reply = json.loads(output(service, "post", "ops", "hi", "--reply-to", parent, "--json"))
         assert reply["reply_to_message_id"] == first
@@ -130,8 +135,9 @@ def test_post_reads_standard_input_as_people_save_it(service, client):
         assert "UTF-8" in failure(service.environment(), "post", "ops", "-", input=data)
 
 
-def test_a_post_with_an_unknown_outcome_names_its_key(service, client):
-    service.fail("AgentPostMessage", "UNAVAILABLE", count=10_000, after_commit=True)
+@pytest.mark.parametrize("code", ["UNAVAILABLE", "INTERNAL"])
+def test_a_post_with_an_unknown_outcome_names_its_key(service, client, code):
+    service.fail("AgentPostMessage", code, count=10_000, after_commit=True)
     key = failure(service.environment(), "post", "ops", "hi", "--timeout", 1).split("--key ")[1].strip()
     service.heal("AgentPostMessage")
     assert client.post_message("ops", "hi", idempotency_key=key).duplicated
@@ -146,12 +152,39 @@ def test_a_post_with_an_unknown_outcome_names_its_key(service, client):
         (["post", "ops", "x", "--reply-to", "7"], "no message #7"),
         (["topics", "--token-file", "absent"], "absent"),
         (["--token", "s3cret", "topics"], "LAICHAT_TOKEN"),
+        (["-t", "s3cret", "topics"], "choose from"),
+        (["topics", "--tok", "s3cret"], "no option --tok"),
+        (["topics", "s3cret"], "too many arguments"),
+        (["topics", "--timeout", "s3cret"], "--timeout"),
+        (["topics", "--insecure=s3cret"], "--insecure"),
+        (["topics", "--token-file", "s3cret" * 4], "looks like a token"),
         ([], "COMMAND"),
     ],
 )
 def test_a_failure_is_one_line_that_names_the_cause(service, arguments, cause):
     errors = failure(service.environment(), *arguments)
     assert cause in errors and "s3cret" not in errors
+
+
+def test_a_token_in_the_place_of_a_topic_is_not_repeated(service):
+    env = service.environment()
+    assert "no topic '<token>'" in failure(env, "history", env["LAICHAT_TOKEN"])
+
+
+def test_closed_standard_streams_do_no_harm(service):
+    command = ["sh", "-c", '"$@" <&- >&- 2>&-', "sh", *COMMAND, "history", "ops"]
+    assert subprocess.run(command, env=service.environment(), timeout=60).returncode == 0
+
+
+def test_history_needs_no_access_to_names(service):
+    service.say(content="hi")
+    service.fail("BatchGetParticipants", "PERMISSION_DENIED")
+    assert re.fullmatch(f"{TIME} #1 [0-9a-f]{{8}}: hi\n", output(service, "history", "ops"))
+
+
+def test_large_messages_are_written_a_few_at_a_time():
+    messages = [SimpleNamespace(content="x" * size) for size in [600_000] * 4 + [1] * 201]
+    assert list(map(len, batches(messages))) == [2, 2, 200, 1]
 
 
 def test_tail_follows_through_an_outage_without_subscribing_and_ends_quietly(service):
@@ -175,7 +208,8 @@ def test_following_shows_a_late_commit_once_and_its_overlap_stays_short():
 
     def history(topic, after=None, limit=None):
         floors.append(after)
-        return [SimpleNamespace(sequence=n) for n in sorted(stored, reverse=after is None) if n > (after or 0)]
+        ordered = sorted(stored, reverse=after is None)
+        return [SimpleNamespace(sequence=n, content="") for n in ordered if n > (after or 0)]
 
     follower = Follower(SimpleNamespace(history=history), "ops", lambda batch: shown.extend(m.sequence for m in batch))
     for committed in [14, 9, 12, 15, *[15] * 25]:
@@ -185,7 +219,7 @@ def test_following_shows_a_late_commit_once_and_its_overlap_stays_short():
 
 
 def test_doctor_says_who_you_are(service):
-    lines = output(service, "doctor").splitlines()
+    lines = output(service, "doctor", "--timeout", "inf").splitlines()
     assert [line.split()[1] for line in lines] == ["settings", "proxy", "connection", "TLS", "token"]
     assert lines[-1].endswith("you are bot")
 
@@ -193,8 +227,10 @@ def test_doctor_says_who_you_are(service):
 def test_doctor_names_the_cure_for_the_first_failure(fake, certificates):
     with (
         socket.socket() as closed,
+        HTTPServer(("127.0.0.1", 0), BaseHTTPRequestHandler) as web,
         FakeChatServer(cert_file=certificates.server_cert, key_file=certificates.server_key) as secure,
     ):
+        threading.Thread(target=web.serve_forever, daemon=True).start()
         closed.bind(("127.0.0.1", 0))
         nowhere = f"127.0.0.1:{closed.getsockname()[1]}"
         for settings, cure in [
@@ -204,10 +240,14 @@ def test_doctor_names_the_cure_for_the_first_failure(fake, certificates):
             ({"LAICHAT_ADDRESS": nowhere}, "connection: cannot reach"),
             ({"LAICHAT_INSECURE": "no"}, "TLS: .*LAICHAT_INSECURE=yes"),
             ({"LAICHAT_INSECURE": "no", "LAICHAT_ADDRESS": secure.address}, "TLS: .*LAICHAT_CA_FILE"),
+            ({"LAICHAT_ADDRESS": secure.address.replace("127.0.0.1", "localhost")}, "TLS: .*drop --insecure"),
+            ({"LAICHAT_ADDRESS": f"127.0.0.1:{web.server_port}"}, "connection: no answer"),
+            ({"LAICHAT_TOKEN": "s3cret", "http_proxy": nowhere}, "token: [^;]*;[^;]*$"),
             ({"LAICHAT_TOKEN": "s3cret", "http_proxy": f"http://{nowhere}", "no_proxy": "127.0.0.0/8"}, "token: "),
         ]:
             errors = failure({**fake.environment(), **settings}, "doctor", "--timeout", 1)
             assert re.search(cure, errors) and "s3cret" not in errors
+        web.shutdown()
 
 
 def test_the_sandbox_lets_a_person_chat_with_an_agent(monkeypatch):
@@ -223,6 +263,9 @@ def test_the_sandbox_lets_a_person_chat_with_an_agent(monkeypatch):
             assert child.line().endswith("#2 helper [agent] (reply to #1): heard")
             child.tell(":reply 2 thanks")
             assert child.line().endswith("#3 You (reply to #2): thanks") and "#4" in child.line()
-        child.tell(":topic dev\nelsewhere")
+            assert [member.agent_id for member in agent.client.list_topic_participants("dev")] == ["helper"]
+        child.tell(":quit\n:reply\n:topic dev\n:) elsewhere")
         child.process.stdin.close()
-        assert re.fullmatch(f"-- dev --\n{TIME} #5 You: elsewhere\n", child.succeed())
+        status, rest, errors = child.finish()
+    assert status == 0 and re.fullmatch(f"-- dev --\n{TIME} #5 You: :\\) elsewhere\n", rest)
+    assert errors.count(":reply N TEXT") == 2

@@ -66,10 +66,11 @@ def test_a_python_sample_runs(name, chat_server, environment, tmp_path):
 
 
 def test_the_commands_run(chat_server, environment, tmp_path):
+    script = []
     for command in COMMANDS:
         if command.startswith("make "):  # .ci/run runs those that take less than minutes.
             subprocess.run(f"{command} --dry-run", shell=True, cwd=ROOT, check=True, capture_output=True)
-        elif command.startswith("pip "):
+        elif command.startswith(("pip ", "python3 -m venv ")):  # `make package` runs these.
             assert command in (ROOT / "tools/check_package.sh").read_text()
         elif " tail " in command:
             with Child("-m", "laichat_client", *command.split()[1:], env=environment) as child:
@@ -78,8 +79,11 @@ def test_the_commands_run(chat_server, environment, tmp_path):
                 chat_server.say("general", "new")
                 assert child.line().endswith("Alice: new")
         else:
-            subprocess.run(command, shell=True, env=environment, cwd=tmp_path, check=True, stdin=subprocess.DEVNULL)
-    assert len((tmp_path / "general.jsonl").read_text().splitlines()) == 4
+            script.append(command)
+    subprocess.run(
+        ["sh", "-ec", "\n".join(script)], env=environment, cwd=tmp_path, check=True, stdin=subprocess.DEVNULL
+    )
+    assert len((tmp_path / "general.jsonl").read_text().splitlines()) == 5
 
 
 def test_samples_and_examples_pass_mypy_strict(tmp_path):

@@ -12,16 +12,16 @@ mkdir "$scratch/project"
 cp "$scratch/clone/examples/demo.py" "$scratch/project"
 
 for command in "pip install ../dist/*.whl" "pip install ../dist/*.tar.gz" "pip install git+file://$scratch/clone" "pip install ."; do
-    "$1" -m venv --clear "$scratch/env"
     (
-        PATH=$scratch/env/bin:$PATH
         cd "$scratch/clone"
+        rm -rf .venv-user
+        python3 -m venv .venv-user && . .venv-user/bin/activate
         $command -q
         cd "$scratch/project"
         python demo.py >demo.log
         echo hello | laichat sandbox | grep -q 'You: hello'
-        ls ../env/lib/*/site-packages/pytest_laichat.py ../env/lib/*/site-packages/laichat_client/py.typed \
-            ../env/lib/*/site-packages/laichat_client/_proto/chat_pb2.pyi >/dev/null
-        echo "$command: $(tail -n 1 demo.log)"
+        cd "$VIRTUAL_ENV"/lib/*/site-packages
+        ls pytest_laichat.py laichat_client/py.typed laichat_client/_proto/chat_pb2.pyi >/dev/null
+        echo "$command: $(tail -n 1 "$scratch/project/demo.log")"
     )
 done

@@ -1,4 +1,4 @@
-"""Handlers and their scheduling, on top of ``Client`` and ``Subscription``."""
+"""The ``Agent``. It decides which handler runs when, and leaves calls and ACKs to the layers below."""
 
 from .facade import Agent
 

@@ -41,7 +41,7 @@ class Agent:
     """Runs handlers for the messages of some topics, and marks each message when its handler returns.
 
     The first matching handler runs, on a worker thread. Messages that match none are marked too, and
-    the agent's own reach none. Within one process, a reconnect never runs a handler again.
+    the agent's own reach none. A replay after a reconnect starts no second run.
 
     :param topics: The topics to follow.
     :param workers: How many handlers may run at once. Messages of one conversation keep their

@@ -1,4 +1,4 @@
-"""Find ``@name`` as a whole word, in any letter case and script."""
+"""Recognise ``@name``: case is ignored, and so is a longer word that only starts with the name."""
 
 from __future__ import annotations
 

@@ -7,7 +7,7 @@ import os
 import sys
 from collections.abc import Sequence
 
-from ..errors import ChatError
+from ..errors import ChatError, UnavailableError
 from .arguments import parse
 from .terminal import note
 
@@ -15,6 +15,9 @@ from .terminal import note
 def main(argv: Sequence[str] | None = None) -> int:
     # gRPC's core would add log lines of its own to every failed handshake.
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+    for stream in ("stdin", "stdout", "stderr"):
+        if getattr(sys, stream) is None:  # Closed, as some supervisors leave it.
+            setattr(sys, stream, open(os.devnull, "r+"))  # noqa: SIM115
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
@@ -28,6 +31,6 @@ def main(argv: Sequence[str] | None = None) -> int:
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         if isinstance(error, BrokenPipeError):
             return 141
-        note(str(error))
+        note(f"{error}; try laichat doctor" if isinstance(error, UnavailableError) else str(error))
         return 1
     return 0

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import re
 from collections.abc import Callable, Sequence
 from typing import NoReturn
 
@@ -11,14 +12,19 @@ from .terminal import note
 
 
 class _Parser(argparse.ArgumentParser):
+    """Never repeats a value that it refuses, since that may be the token."""
+
     def error(self, message: str) -> NoReturn:
+        message = re.sub(
+            r"(?s)(invalid choice|invalid float value|explicit argument).*?( \(choose from .*)?$", r"\1\2", message
+        )
         note(f"{message} (see {self.prog} --help)")
         self.exit(2)
 
 
 def _count(text: str) -> int:
     if not text.strip().isdecimal():
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of zero or more")
+        raise argparse.ArgumentTypeError("needs a whole number of zero or more")
     return int(text)
 
 
@@ -32,7 +38,7 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     flags.add_argument("--ca-file", metavar="FILE", help="trust this CA")
     flags.add_argument("--cert-file", metavar="FILE", help="the client certificate, for mutual TLS")
     flags.add_argument("--key-file", metavar="FILE", help="its key")
-    shared.add_argument("--timeout", type=float, metavar="SECONDS", help="for each call (default: 10)")
+    shared.add_argument("--timeout", type=float, metavar="SECONDS", help="for each call (default: 10; doctor: 4)")
     shared.add_argument("--json", action="store_true", help="print one JSON object a line")
 
     description = "Look into an l-ai-chat service, or try an agent without one."
@@ -72,7 +78,10 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     play.add_argument("--name", default="You", help="your name in the chat (default: You)")
     play.add_argument("--port", type=_count, default=0, help="a fixed port instead of a free one")
 
-    # argparse would repeat the value in its complaint.
     if any(word.partition("=")[0] == "--token" for word in argv):
         parser.error("the token is never a flag, as other users could read it; set LAICHAT_TOKEN or use --token-file")
-    return parser.parse_args(argv)
+    options, extra = parser.parse_known_args(argv)
+    if extra:
+        flag = re.match(r"--[a-z-]+|-[a-zA-Z]", extra[0])
+        parser.error(f"there is no option {flag[0]}" if flag else "too many arguments; put quotes around a text")
+    return options

@@ -12,9 +12,10 @@ from collections.abc import Iterator
 from ..auth import FileToken
 from ..client import Client
 from ..connection import MAX_MESSAGE_BYTES
-from ..errors import OUTAGE_ERRORS, ChatError
+from ..errors import ChatError, RpcError
 from ..models import Message
 from ..text import printable
+from ..transience import says_nothing_of_the_request
 from . import transcript
 from .follower import Follower
 from .terminal import Progress, local_time, note, write, write_table
@@ -106,12 +107,17 @@ def post(options: Namespace) -> None:
     """post a message and print its id"""
     with connect(options) as client:
         content = _standard_input() if options.text == "-" else options.text
-        parent = None if options.reply_to is None else find_message(client, options.topic, options.reply_to)
+        topic = client.get_topic(options.topic)
+        parent = None if options.reply_to is None else find_message(client, topic.slug, options.reply_to)
         try:
-            result = client.post_message(options.topic, content, reply_to=parent, idempotency_key=options.key)
-        except OUTAGE_ERRORS as error:
+            result = client.post_message(topic, content, reply_to=parent, idempotency_key=options.key)
+        except RpcError as error:
+            if not says_nothing_of_the_request(error):
+                raise
             key = shlex.quote(error.idempotency_key or "")
             raise ChatError(f"{error}; it may have been posted, so repeat it with --key {key}") from None
+    if result.duplicated and result.message.content.strip() != content.strip():
+        note("this key was used for another text, so nothing was posted")
     write([json.dumps(result.message.to_dict()) if "json" in options else printable(result.message.id)])
 
 

@@ -7,6 +7,7 @@ import ipaddress
 import json
 import os
 import socket
+import ssl
 from argparse import Namespace
 from collections.abc import Iterator
 
@@ -14,6 +15,7 @@ from ..client import Client
 from ..errors import ChatError, DeadlineExceededError, RpcError, UnavailableError
 from ..models import Participant
 from ..text import printable
+from ..tls import certain_mistake
 from .commands import connect
 from .terminal import GREEN, paint, uses_colour, write
 
@@ -51,16 +53,19 @@ def _findings(options: Namespace) -> Iterator[tuple[str, str]]:
         host = host.strip("[]")
         proxy, exemptions = _proxy_for(host)
         yield "proxy", f"gRPC connects through the proxy in {proxy}" if proxy else "none is used"
-        route_cure = f"if the proxy in {proxy} cannot reach {host}, add it to {exemptions}" if proxy else ""
+        route_cure = f"; if the proxy in {proxy} cannot reach {host}, add it to {exemptions}" if proxy else ""
 
         direct = not proxy and port.isdecimal() and "/" not in host and not host.startswith(("ipv4:", "ipv6:", "unix"))
         if direct:
-            _dial(host, int(port), options.timeout)
+            _dial(host, int(port), client._transport.timeout)
             yield "connection", f"{client.address} accepts connections"
-        answer = _ask_who(client, route_cure)
+        secure = client._transport.endpoint.tls is not None
+        answer = _ask_who(client)
+        if isinstance(answer, (UnavailableError, DeadlineExceededError)):
+            speaks_tls = _speaks_tls(host, int(port), client._transport.timeout) if direct else None
+            raise ChatError(_explain_silence(answer, secure, speaks_tls) + route_cure)
         if not direct:
             yield "connection", "the server answers"
-        secure = client._transport.endpoint.tls is not None
         yield "TLS", "the server's certificate is trusted" if secure else "off; fit only for a trusted network"
 
         if isinstance(answer, RpcError):
@@ -73,10 +78,10 @@ def _proxy_for(host: str) -> tuple[str | None, str]:
     """Return the variable whose proxy gRPC will use, and the one that lists the exempt hosts."""
     variable = next((name for name in PROXY_VARIABLES if name in os.environ), None)
     exemptions = next((name for name in _EXEMPTION_VARIABLES if name in os.environ), "no_proxy")
-    if variable is None or not os.environ[variable]:
+    if variable is None or not os.environ[variable].startswith("http://") or host.startswith("unix"):
         return None, exemptions
     for entry in filter(None, map(str.strip, os.environ.get(exemptions, "").lower().split(","))):
-        if host.endswith(entry):
+        if f".{host}".endswith("." + entry.removeprefix(".")):
             return None, exemptions
         with contextlib.suppress(ValueError):
             if ipaddress.ip_address(host) in ipaddress.ip_network(entry, strict=False):
@@ -96,14 +101,25 @@ def _dial(host: str, port: int, timeout: float) -> None:
         ) from None
 
 
-def _ask_who(client: Client, route_cure: str) -> Participant | RpcError:
-    """Return the server's answer, whatever it is; raise if none came."""
+def _ask_who(client: Client) -> Participant | RpcError:
     try:
         return client.get_my_participant()
-    except (UnavailableError, DeadlineExceededError) as error:
-        if error._advice:
-            raise ChatError(f"TLS: {error}" + (f"; {route_cure}" if route_cure else "")) from None
-        cure = route_cure or "check that a working gRPC server is on this port"
-        raise ChatError(f"connection: no answer; {cure} ({error})") from None
     except RpcError as error:
         return error
+
+
+def _speaks_tls(host: str, port: int, timeout: float) -> bool:
+    try:
+        ssl.get_server_certificate((host, port), timeout=timeout)
+    except OSError as error:
+        return "_ALERT_" in str(error)  # As a server that wants a client certificate may answer.
+    return True
+
+
+def _explain_silence(error: RpcError, secure: bool, speaks_tls: bool | None) -> str:
+    """To gRPC, all servers that hang up look alike. A handshake of our own, if there was one, tells them apart."""
+    if speaks_tls and not secure:
+        return "TLS: the server expects it; drop --insecure and unset LAICHAT_INSECURE"
+    if certain_mistake(error.details) or (error._advice and speaks_tls is not False):
+        return f"TLS: {error}"
+    return f"connection: no answer; check that a working gRPC server is on this port ({error.code}: {error.details})"

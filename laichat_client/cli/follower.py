@@ -1,4 +1,4 @@
-"""Follow a topic by polling History. A subscription would evict the running agent and move its cursor."""
+"""Follow a topic by polling History, which leaves the stream and the cursor of its subscriber alone."""
 
 from __future__ import annotations
 

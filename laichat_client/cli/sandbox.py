@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import importlib
 import io
 import os
+import re
 import sys
 import threading
 from argparse import Namespace
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from ..errors import ChatError
 from ..models import Message
@@ -21,6 +23,7 @@ from .terminal import note, write
 from .transcript import Transcript
 
 _POLL_INTERVAL = 0.1
+_COMMANDS = ":reply N TEXT answers message N, :topic SLUG changes the topic"
 
 
 def sandbox(options: Namespace) -> None:
@@ -32,6 +35,7 @@ def sandbox(options: Namespace) -> None:
         for slug in slugs:
             # With a cursor from the start, the agent also gets what was typed before it connected.
             server.rewind(options.agent, server.add_topic(slug))
+        server.client(options.agent).sync_topic_memberships(slugs)
         screen = _Screen(server, slugs)
         write(_instructions(server, options.agent, slugs))
         done = threading.Event()
@@ -46,21 +50,30 @@ def sandbox(options: Namespace) -> None:
 
 def _instructions(server: FakeChatServer, agent: str, slugs: list[str]) -> list[str]:
     behind_proxy = any(os.environ.get(name) for name in PROXY_VARIABLES)
-    return [
-        "# In your agent's terminal:",
+    return [  # The comments hold no quotes, which would derail a paste into zsh.
+        "# Paste this into the terminal of your agent:",
         "unset LAICHAT_TOKEN_FILE LAICHAT_CA_FILE LAICHAT_CERT_FILE LAICHAT_KEY_FILE",
         f"export LAICHAT_ADDRESS={server.address}",
         f"export LAICHAT_TOKEN={server.token(agent)}",
         "export LAICHAT_INSECURE=yes",
         *["export no_grpc_proxy=127.0.0.1"] * behind_proxy,
         printable(f"# The agent is @{agent}. Topics: {', '.join(slugs)}. Type a message for {slugs[0]}."),
-        "# ':reply N TEXT' answers message N, ':topic SLUG' changes the topic, Ctrl-D ends.",
+        f"# {_COMMANDS}, Ctrl-D ends.",
     ]
+
+
+def _typed_lines() -> Iterator[str]:
+    if sys.stdin.isatty():
+        with contextlib.suppress(ImportError):  # Not every Python has it.
+            importlib.import_module("readline")  # Gives input() arrow keys, and lines of over 4 KiB.
+    with contextlib.suppress(EOFError):
+        while True:
+            yield input()
 
 
 def _chat(server: FakeChatServer, screen: _Screen, slugs: list[str], name: str) -> None:
     topic = slugs[0]
-    for line in filter(None, map(trimmed, sys.stdin)):
+    for line in filter(None, map(trimmed, _typed_lines())):
         command, _, rest = line.partition(" ")
         try:
             if command == ":topic":
@@ -69,7 +82,11 @@ def _chat(server: FakeChatServer, screen: _Screen, slugs: list[str], name: str) 
                 topic = rest.strip()
             elif command == ":reply":
                 number, _, text = rest.strip().partition(" ")
+                if not text:
+                    raise ValueError(_COMMANDS)
                 server.say(topic, text, author=name, reply_to=find_message(screen.client, topic, number))
+            elif re.fullmatch(":[a-z]{2,}", command):
+                raise ValueError(f"there is no {command}; {_COMMANDS}")
             else:
                 server.say(topic, line, author=name)
         except (ChatError, ValueError) as error:

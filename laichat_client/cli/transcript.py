@@ -8,19 +8,28 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 
 from ..client import Client
-from ..errors import NotFoundError
+from ..errors import NotFoundError, PermissionDeniedError, UnimplementedError
 from ..models import AuthorType, Message
 from ..text import printable
 from .terminal import BOLD, CYAN, DIM, local_time, paint, uses_colour, write
 
 _BATCH = 200
+_BATCH_CHARACTERS = 1 << 20
 _REMEMBERED = 20_000
 _NAME_LIFETIME = 30.0
 
 
 def batches(messages: Iterable[Message]) -> Iterator[list[Message]]:
-    iterator = iter(messages)
-    return iter(lambda: list(islice(iterator, _BATCH)), [])
+    batch: list[Message] = []
+    characters = 0
+    for message in messages:
+        batch.append(message)
+        characters += len(message.content)
+        if len(batch) == _BATCH or characters >= _BATCH_CHARACTERS:
+            yield batch
+            batch, characters = [], 0
+    if batch:
+        yield batch
 
 
 def writer(client: Client, *, as_json: bool) -> Callable[[list[Message]], None]:
@@ -50,7 +59,10 @@ class Transcript:
             self._names, self._names_expire_at = {}, time.monotonic() + _NAME_LIFETIME
         targets = {delegation.target_author_id for message in batch if (delegation := message.delegation)}
         unknown = ({message.author_id for message in batch} | targets) - self._names.keys()
-        found = self._client.get_participants(filter(None, unknown))
+        try:
+            found = self._client.get_participants(filter(None, unknown))
+        except (PermissionDeniedError, UnimplementedError):
+            found = {}  # The messages are still worth showing, under their authors' ids.
         for author_id in unknown:
             author = found.get(author_id)
             self._names[author_id] = printable((author and (author.display_name or author.agent_id)) or author_id[:8])

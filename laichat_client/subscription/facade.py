@@ -119,8 +119,8 @@ class Subscription:
     def drain(self, idle: float = 2.0) -> Iterator[Delivery]:
         """Iterate up to the topic's present head, or until a working stream is quiet for ``idle`` seconds.
 
-        Mark the deliveries as usual. An outage longer than the client's timeout raises
-        ``UnavailableError``, so it never looks like an empty topic.
+        Mark the deliveries as usual. A normal end means that the topic is drained: if the service
+        stays away for the client's timeout, this raises ``UnavailableError``.
         """
         state = self._state
         idle = checks.seconds("idle", idle)
@@ -144,13 +144,13 @@ class Subscription:
             )
 
     def stop(self) -> None:
-        """End iteration in every thread, and leave the stream open for the last marks. Safe in a signal handler."""
+        """Make every loop finish; deliveries in hand can still be marked. A signal handler may call this."""
         self._state.stop()
 
     def close(self) -> None:
         """Stop, flush for up to the client's timeout, and end the threads. Safe in a signal handler.
 
-        A failed flush is logged, as it only means a replay. This also runs at interpreter exit.
+        Marks that stay unconfirmed get a warning and are replayed. This also runs at interpreter exit.
         """
         close_all([self._threads])
 
