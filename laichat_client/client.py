@@ -275,10 +275,10 @@ class Client:
         wanted = [checks.author_id("an author id", one) for one in checks.several("ids", ids)]
         deadline = self._transport.deadline(timeout)
 
-        def ask(batch: list[str]) -> dict[str, Participant]:
+        def ask(batch: list[str]) -> dict[str, pb.Participant]:
             request = pb.BatchGetParticipantsRequest(author_ids=batch)
             response = self._transport.call(rpc.BatchGetParticipants, request, deadline)
-            return {found.author_id: Participant(found) for found in response.participants}
+            return {found.author_id: found for found in response.participants}
 
         return batches.look_up(wanted, ask, lambda: self._me(deadline).author_id)
 
