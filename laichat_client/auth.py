@@ -19,6 +19,8 @@ TokenProvider: TypeAlias = Callable[[], str]
 """Any function that returns the current token. It is called before every attempt, from any thread."""
 
 _MAX_TOKEN_LENGTH = 16_384
+# More than letters, and either one long word without a folder, or base64.
+_LIKE_A_TOKEN = r"(?=.*[0-9+=])(?:(?=.*[\w-]{20})[^/\\]+|(?=.*[A-Z])[A-Za-z0-9+/]{20,}=*)"
 _fits_a_header = re.compile("[!-~]+").fullmatch
 
 
@@ -63,7 +65,7 @@ class FileToken:
         # Absolute, because daemons change directory after they start.
         self._path = os.path.abspath(path)
         # People put the token itself where its file belongs.
-        may_be_token = not os.path.isabs(path) and re.search(r"[\w+=-]{20}", path) and not os.path.exists(path)
+        may_be_token = re.fullmatch(_LIKE_A_TOKEN, path) and not os.path.exists(path)
         self._shown = "<hidden, as the name looks like a token>" if may_be_token else repr(self._path)
 
     def __call__(self) -> str:

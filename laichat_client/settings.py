@@ -54,6 +54,8 @@ def refuse_swapped(address: object, token: object) -> None:
     token_is_address = isinstance(token, str) and re.fullmatch(r"https?://.+|[\w.-]+:[0-9]{2,5}", token.strip())
     if token_is_address and ":" not in str(address):
         raise ConfigError("the token looks like an address; the order is Client(address, token)")
+    if isinstance(token, str) and trimmed(token) == trimmed(str(address)):
+        raise ConfigError("the address is the same as the token; it should look like chat.example.com:443")
 
 
 def channel_options(options: Iterable[tuple[str, Any]]) -> dict[str, Any]:

@@ -2,10 +2,12 @@ import json
 import os
 import pty
 import re
+import select
 import signal
 import socket
 import subprocess
 import sys
+import termios
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from types import SimpleNamespace
@@ -166,9 +168,18 @@ def test_a_failure_is_one_line_that_names_the_cause(service, arguments, cause):
     assert cause in errors and "s3cret" not in errors
 
 
-def test_a_token_in_the_place_of_a_topic_is_not_repeated(service):
+def test_a_token_in_the_wrong_place_is_not_repeated(service, tmp_path):
     env = service.environment()
-    assert "no topic '<token>'" in failure(env, "history", env["LAICHAT_TOKEN"])
+    token = env["LAICHAT_TOKEN"]
+    (tmp_path / "token").write_text(token)
+    assert "no topic '<token>'" in failure(env, "history", token)
+    from_file = {**env, "LAICHAT_TOKEN": "", "LAICHAT_TOKEN_FILE": str(tmp_path / "token")}
+    assert "no topic '<token>'" in failure(from_file, "history", token)
+    assert "same as the token" in failure(env, "doctor", "--address", token)
+    for name in ("q3Zk9vB1x/7TfLm0aPw8RrYc2+uN/5HdJ=", "/3Zk9vB1x/7TfLm0aPw8RrYc", "eyJhbGciOiJIUzI1NiJ9.e30.x"):
+        assert name not in failure(env, "topics", "--token-file", name)
+    for name in ("secrets/laichat_production_token_2", "missing-production-token.txt"):
+        assert name in failure(env, "topics", "--token-file", name)
 
 
 def test_closed_standard_streams_do_no_harm(service):
@@ -237,6 +248,7 @@ def test_doctor_names_the_cure_for_the_first_failure(fake, certificates):
             ({"LAICHAT_ADDRESS": ""}, "settings: LAICHAT_ADDRESS is not set"),
             ({"LAICHAT_TOKEN": "", "LAICHAT_TOKEN_FILE": "absent"}, "settings: cannot read the token file"),
             ({"https_proxy": f"http://me:s3cret@{nowhere}"}, "proxy in https_proxy .* add it to no_proxy"),
+            ({"https_proxy": f"HTTP://{nowhere}"}, "proxy in https_proxy"),
             ({"LAICHAT_ADDRESS": nowhere}, "connection: cannot reach"),
             ({"LAICHAT_INSECURE": "no"}, "TLS: .*LAICHAT_INSECURE=yes"),
             ({"LAICHAT_INSECURE": "no", "LAICHAT_ADDRESS": secure.address}, "TLS: .*LAICHAT_CA_FILE"),
@@ -269,3 +281,32 @@ def test_the_sandbox_lets_a_person_chat_with_an_agent(monkeypatch):
         status, rest, errors = child.finish()
     assert status == 0 and re.fullmatch(f"-- dev --\n{TIME} #5 You: :\\) elsewhere\n", rest)
     assert errors.count(":reply N TEXT") == 2
+
+
+def test_the_sandbox_keeps_a_half_typed_line_and_restores_the_terminal_when_it_is_terminated():
+    pytest.importorskip("readline")
+    ours, theirs = pty.openpty()
+    seen = bytearray()
+
+    def shows(pattern):
+        if select.select([ours], [], [], 0)[0]:
+            seen.extend(os.read(ours, 4096))
+        return re.search(pattern, seen)
+
+    def echoes():
+        return termios.tcgetattr(theirs)[3] & termios.ECHO
+
+    env = clean_environment(NO_COLOR="1", TERM="xterm")
+    with open(ours, "wb", 0) as keys, open(theirs, "wb") as tty:
+        child = subprocess.Popen([*COMMAND, "sandbox"], stdin=tty, stdout=tty, stderr=tty, env=env)
+        try:
+            until(lambda: shows(rb"Ctrl-D") and not echoes())
+            keys.write(b"half")
+            until(lambda: shows(rb"half"))
+            address, token = (shows(rb"%s=(\S+)" % name)[1].decode() for name in (b"ADDRESS", b"TOKEN"))
+            with Client(address, token, insecure=True) as client:
+                client.post_message("general", "hello")
+            until(lambda: shows(rb"half\r\x1b\[K.*: hello\r\nhalf$"))
+        finally:
+            child.terminate()
+        assert child.wait(30) == 143 and echoes()

@@ -2,14 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
 import io
 import os
 import sys
+from argparse import Namespace
 from collections.abc import Sequence
 
-from ..errors import ChatError, UnavailableError
+from ..auth import Bearer, FileToken
+from ..errors import ChatError, TokenError, UnavailableError
+from ..text import trimmed
 from .arguments import parse
 from .terminal import note
+
+_SHORTEST_SECRET = 6  # Anything shorter would be found inside ordinary words.
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -20,6 +26,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             setattr(sys, stream, open(os.devnull, "r+"))  # noqa: SIM115
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
+    options = Namespace()
     try:
         options = parse(sys.argv[1:] if argv is None else argv)
         options.command(options)
@@ -31,6 +38,19 @@ def main(argv: Sequence[str] | None = None) -> int:
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         if isinstance(error, BrokenPipeError):
             return 141
-        note(f"{error}; try laichat doctor" if isinstance(error, UnavailableError) else str(error))
+        hint = "; try laichat doctor" if isinstance(error, UnavailableError) else ""
+        note(_without_tokens(str(error), options) + hint)
         return 1
     return 0
+
+
+def _without_tokens(text: str, options: Namespace) -> str:
+    """Errors quote topics and paths, and a token may have been typed in the place of one."""
+    tokens = [trimmed(os.environ.get("LAICHAT_TOKEN", ""))]
+    path = getattr(options, "token_file", trimmed(os.environ.get("LAICHAT_TOKEN_FILE", "")))
+    with contextlib.suppress(TokenError):
+        tokens.append(FileToken(path)() if os.path.isfile(os.path.expanduser(path)) else "")
+    for token in tokens:
+        if len(token) >= _SHORTEST_SECRET:
+            text = Bearer(token).redact(text)
+    return text

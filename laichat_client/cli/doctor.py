@@ -6,6 +6,7 @@ import contextlib
 import ipaddress
 import json
 import os
+import re
 import socket
 import ssl
 from argparse import Namespace
@@ -78,8 +79,9 @@ def _proxy_for(host: str) -> tuple[str | None, str]:
     """Return the variable whose proxy gRPC will use, and the one that lists the exempt hosts."""
     variable = next((name for name in PROXY_VARIABLES if name in os.environ), None)
     exemptions = next((name for name in _EXEMPTION_VARIABLES if name in os.environ), "no_proxy")
-    if variable is None or not os.environ[variable].startswith("http://") or host.startswith("unix"):
+    if variable is None or not os.environ[variable].lower().startswith("http://") or host.startswith("unix:"):
         return None, exemptions
+    host = re.sub(r"^(dns://[^/]*/|ipv[46]:)\[?", "", host)
     for entry in filter(None, map(str.strip, os.environ.get(exemptions, "").lower().split(","))):
         if f".{host}".endswith("." + entry.removeprefix(".")):
             return None, exemptions
@@ -122,4 +124,5 @@ def _explain_silence(error: RpcError, secure: bool, speaks_tls: bool | None) -> 
         return "TLS: the server expects it; drop --insecure and unset LAICHAT_INSECURE"
     if certain_mistake(error.details) or (error._advice and speaks_tls is not False):
         return f"TLS: {error}"
-    return f"connection: no answer; check that a working gRPC server is on this port ({error.code}: {error.details})"
+    cure = "check that this is the service's gRPC port, and see the server's log"
+    return f"connection: no answer, or the server is out of service; {cure} ({error.code}: {error.details})"

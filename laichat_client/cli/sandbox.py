@@ -7,6 +7,7 @@ import importlib
 import io
 import os
 import re
+import signal
 import sys
 import threading
 from argparse import Namespace
@@ -31,6 +32,11 @@ def sandbox(options: Namespace) -> None:
     slugs = list(dict.fromkeys(slug.strip() for slug in options.topic or ["general"]))
     if isinstance(sys.stdin, io.TextIOWrapper):
         sys.stdin.reconfigure(errors="replace")
+    if sys.stdin.isatty() and sys.stdout.isatty():
+        with contextlib.suppress(ImportError):  # Not every Python has it.
+            importlib.import_module("readline")  # Gives input() arrow keys, and lines of over 4 KiB.
+    # As an exception, so that readline puts the terminal back in order.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     with FakeChatServer(port=options.port) as server:
         for slug in slugs:
             # With a cursor from the start, the agent also gets what was typed before it connected.
@@ -63,12 +69,20 @@ def _instructions(server: FakeChatServer, agent: str, slugs: list[str]) -> list[
 
 
 def _typed_lines() -> Iterator[str]:
-    if sys.stdin.isatty():
-        with contextlib.suppress(ImportError):  # Not every Python has it.
-            importlib.import_module("readline")  # Gives input() arrow keys, and lines of over 4 KiB.
     with contextlib.suppress(EOFError):
         while True:
             yield input()
+
+
+@contextlib.contextmanager
+def _above_the_typed_line() -> Iterator[None]:
+    """Take a half-typed line off the screen, and put it back below what is written meanwhile."""
+    readline = sys.modules.get("readline") if sys.stdout.isatty() else None
+    if readline:
+        sys.stdout.write("\r\x1b[K")
+    yield
+    if readline:
+        print(printable(readline.get_line_buffer().rstrip("\n")), end="", flush=True)
 
 
 def _chat(server: FakeChatServer, screen: _Screen, slugs: list[str], name: str) -> None:
@@ -111,9 +125,10 @@ class _Screen:
 
     def _shower(self, slug: str) -> Callable[[list[Message]], None]:
         def show(batch: list[Message]) -> None:
-            if slug != self._shown_topic:
-                self._shown_topic = slug
-                write([printable(f"-- {slug} --")])
-            Transcript(self.client).write(batch)  # A new one each time, so that a rename shows at once.
+            with _above_the_typed_line():
+                if slug != self._shown_topic:
+                    self._shown_topic = slug
+                    write([printable(f"-- {slug} --")])
+                Transcript(self.client).write(batch)  # A new one each time, so that a rename shows at once.
 
         return show

@@ -10,8 +10,7 @@ import unicodedata
 from collections.abc import Iterable, Sequence
 from datetime import datetime
 
-from ..auth import Bearer
-from ..text import printable, trimmed
+from ..text import printable
 
 BOLD, DIM, GREEN, CYAN = "1", "2", "32", "36"
 _LONG_EXPORT_MESSAGES = 5000
@@ -32,8 +31,6 @@ def write(lines: Iterable[str]) -> None:
 
 
 def note(text: str) -> None:
-    if token := trimmed(os.environ.get("LAICHAT_TOKEN", "")):
-        text = Bearer(token).redact(text)  # Errors quote topics and paths, and it may have been typed as one.
     print(f"laichat: {printable(text)}", file=sys.stderr, flush=True)
 
 

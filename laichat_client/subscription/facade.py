@@ -119,8 +119,8 @@ class Subscription:
     def drain(self, idle: float = 2.0) -> Iterator[Delivery]:
         """Iterate up to the topic's present head, or until a working stream is quiet for ``idle`` seconds.
 
-        Mark the deliveries as usual. A normal end means that the topic is drained: if the service
-        stays away for the client's timeout, this raises ``UnavailableError``.
+        Mark the deliveries as usual. Only ``stop`` and ``close`` end it early without an error: if the
+        service stays away for the client's timeout, this raises ``UnavailableError``.
         """
         state = self._state
         idle = checks.seconds("idle", idle)
