@@ -104,7 +104,8 @@ def test_a_full_topic_is_bounded_and_takes_turns_with_the_others(service, client
         busy = service.say(content="slow") + service.say(200, size=1000)
         until(lambda: agent.stats()["ops"].unmarked >= 18)
         (other,) = service.say(topic=dev)
-        until(lambda: agent.stats()["dev"].unmarked == 1)
+        # A delivery has a claim to a turn only once the dispatcher has taken it from the queue.
+        until(lambda: (stats := agent.stats()["dev"]).unmarked == 1 and not stats.queued)
         assert agent.stats()["ops"].unmarked <= 22
         gate.open()
         until(lambda: service.cursor() == busy[-1])

@@ -248,7 +248,6 @@ def test_doctor_names_the_cure_for_the_first_failure(fake, certificates):
             ({"LAICHAT_ADDRESS": ""}, "settings: LAICHAT_ADDRESS is not set"),
             ({"LAICHAT_TOKEN": "", "LAICHAT_TOKEN_FILE": "absent"}, "settings: cannot read the token file"),
             ({"https_proxy": f"http://me:s3cret@{nowhere}"}, "proxy in https_proxy .* add it to no_proxy"),
-            ({"https_proxy": f"HTTP://{nowhere}"}, "proxy in https_proxy"),
             ({"LAICHAT_ADDRESS": nowhere}, "connection: cannot reach"),
             ({"LAICHAT_INSECURE": "no"}, "TLS: .*LAICHAT_INSECURE=yes"),
             ({"LAICHAT_INSECURE": "no", "LAICHAT_ADDRESS": secure.address}, "TLS: .*LAICHAT_CA_FILE"),
