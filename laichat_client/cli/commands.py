@@ -13,7 +13,7 @@ from ..auth import FileToken
 from ..client import Client
 from ..connection import MAX_MESSAGE_BYTES
 from ..errors import ChatError, RpcError
-from ..models import Message
+from ..models import Message, Topic
 from ..text import printable
 from ..transience import says_nothing_of_the_request
 from . import transcript
@@ -108,7 +108,7 @@ def post(options: Namespace) -> None:
     with connect(options) as client:
         content = _standard_input() if options.text == "-" else options.text
         topic = client.get_topic(options.topic)
-        parent = None if options.reply_to is None else find_message(client, topic.slug, options.reply_to)
+        parent = None if options.reply_to is None else find_message(client, topic, options.reply_to)
         try:
             result = client.post_message(topic, content, reply_to=parent, idempotency_key=options.key)
         except RpcError as error:
@@ -121,7 +121,7 @@ def post(options: Namespace) -> None:
     write([json.dumps(result.message.to_dict()) if "json" in options else printable(result.message.id)])
 
 
-def find_message(client: Client, topic: str, name: str) -> Message:
+def find_message(client: Client, topic: Topic, name: str) -> Message:
     """Take an id, or a sequence as the transcript shows it."""
     number = name.strip().removeprefix("#")
     if not number.isdecimal():
@@ -129,7 +129,7 @@ def find_message(client: Client, topic: str, name: str) -> Message:
     for message in client.history(topic, before=int(number) + 1, limit=1):
         if message.sequence == int(number):
             return message
-    raise ValueError(f"{topic!r} has no message #{number}")
+    raise ValueError(f"{topic.slug!r} has no message #{number}")
 
 
 def _standard_input() -> str:

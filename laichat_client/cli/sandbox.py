@@ -14,7 +14,7 @@ from argparse import Namespace
 from collections.abc import Callable, Iterator
 
 from ..errors import ChatError
-from ..models import Message
+from ..models import Message, Topic
 from ..testing import FakeChatServer
 from ..text import printable, trimmed
 from .commands import find_message
@@ -38,9 +38,10 @@ def sandbox(options: Namespace) -> None:
     # As an exception, so that readline puts the terminal back in order.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     with FakeChatServer(port=options.port) as server:
-        for slug in slugs:
+        topics = {slug: server.add_topic(slug) for slug in slugs}
+        for topic in topics.values():
             # With a cursor from the start, the agent also gets what was typed before it connected.
-            server.rewind(options.agent, server.add_topic(slug))
+            server.rewind(options.agent, topic)
         server.client(options.agent).sync_topic_memberships(slugs)
         screen = _Screen(server, slugs)
         write(_instructions(server, options.agent, slugs))
@@ -48,7 +49,7 @@ def sandbox(options: Namespace) -> None:
         watcher = threading.Thread(target=screen.watch, args=[done], daemon=True)
         watcher.start()
         try:
-            _chat(server, screen, slugs, options.name)
+            _chat(server, screen, topics, options.name)
         finally:
             done.set()
             watcher.join()
@@ -85,15 +86,15 @@ def _above_the_typed_line() -> Iterator[None]:
         print(printable(readline.get_line_buffer().rstrip("\n")), end="", flush=True)
 
 
-def _chat(server: FakeChatServer, screen: _Screen, slugs: list[str], name: str) -> None:
-    topic = slugs[0]
+def _chat(server: FakeChatServer, screen: _Screen, topics: dict[str, Topic], name: str) -> None:
+    topic = next(iter(topics.values()))
     for line in filter(None, map(trimmed, _typed_lines())):
         command, _, rest = line.partition(" ")
         try:
             if command == ":topic":
-                if rest.strip() not in slugs:
-                    raise ValueError(f"the topics are {', '.join(slugs)}")
-                topic = rest.strip()
+                if rest.strip() not in topics:
+                    raise ValueError(f"the topics are {', '.join(topics)}")
+                topic = topics[rest.strip()]
             elif command == ":reply":
                 number, _, text = rest.strip().partition(" ")
                 if not text:
