@@ -69,7 +69,7 @@ def channel_options(options: Iterable[tuple[str, Any]]) -> dict[str, Any]:
     return checked
 
 
-def _variable(name: str) -> str:
+def variable(name: str) -> str:
     return trimmed(os.environ.get(f"LAICHAT_{name}", ""))
 
 
@@ -77,17 +77,17 @@ def from_environment(overrides: Mapping[str, Any]) -> dict[str, Any]:
     """Return the arguments of ``Client``. A variable that is empty or overridden is not looked at."""
     settings = dict(overrides)
     for name in ("address", "ca_file", "cert_file", "key_file"):
-        settings.setdefault(name, _variable(name.upper()) or None)
+        settings.setdefault(name, variable(name.upper()) or None)
     if settings["address"] is None:
         raise ConfigError("LAICHAT_ADDRESS is not set; it should look like chat.example.com:443")
     if "token" not in settings:
-        if _variable("TOKEN") and _variable("TOKEN_FILE"):
+        if variable("TOKEN") and variable("TOKEN_FILE"):
             raise ConfigError("LAICHAT_TOKEN and LAICHAT_TOKEN_FILE are both set; unset one")
-        if not _variable("TOKEN") and not _variable("TOKEN_FILE"):
+        if not variable("TOKEN") and not variable("TOKEN_FILE"):
             raise ConfigError("neither LAICHAT_TOKEN nor LAICHAT_TOKEN_FILE is set")
-        settings["token"] = _variable("TOKEN") or FileToken(_variable("TOKEN_FILE"))
+        settings["token"] = variable("TOKEN") or FileToken(variable("TOKEN_FILE"))
     if "insecure" not in settings:
-        answer = _variable("INSECURE").lower() or "no"
+        answer = variable("INSECURE").lower() or "no"
         if answer not in _YES + _NO:
             raise ConfigError("LAICHAT_INSECURE must be one of yes, true, on, 1, no, false, off or 0")
         settings["insecure"] = answer in _YES

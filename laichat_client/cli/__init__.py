@@ -9,9 +9,9 @@ import sys
 from argparse import Namespace
 from collections.abc import Sequence
 
+from .. import settings
 from ..auth import Bearer, FileToken
 from ..errors import ChatError, TokenError, UnavailableError
-from ..text import trimmed
 from .arguments import parse
 from .terminal import note
 
@@ -46,8 +46,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _without_tokens(text: str, options: Namespace) -> str:
     """Errors quote topics and paths, and a token may have been typed in the place of one."""
-    tokens = [trimmed(os.environ.get("LAICHAT_TOKEN", ""))]
-    path = getattr(options, "token_file", trimmed(os.environ.get("LAICHAT_TOKEN_FILE", "")))
+    tokens = [settings.variable("TOKEN")]
+    path = getattr(options, "token_file", settings.variable("TOKEN_FILE"))
     with contextlib.suppress(TokenError):
         tokens.append(FileToken(path)() if os.path.isfile(os.path.expanduser(path)) else "")
     for token in tokens:
