@@ -15,7 +15,7 @@ for command in "pip install ../dist/*.whl" "pip install ../dist/*.tar.gz" "pip i
     (
         cd "$scratch/clone"
         rm -rf .venv-user
-        python3 -m venv .venv-user && . .venv-user/bin/activate
+        python3 -m venv .venv-user && . .venv-user/bin/activate || exit 1
         $command -q
         cd "$scratch/project"
         python demo.py >demo.log
