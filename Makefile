@@ -4,7 +4,7 @@ PEER ?= ../shared/peer
 BIN := .venv/bin
 # Most tests wait for timers, so more workers than cores pay off.
 PYTEST := -m pytest -q -n 4
-LOWEST := $(shell sed -n '/^install_requires/,/^$$/s/>=/==/p' setup.cfg)
+LOWEST := $(shell sed -n '/^install_requires/,/^$$/s/>=\([0-9.]*\).*/==\1/p' setup.cfg)
 
 .PHONY: demo test lint protos versions interop integration docs package soak bench
 
@@ -17,6 +17,7 @@ test: .venv/installed
 lint: .venv/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports --no-cache
 	$(BIN)/mypy --strict laichat_client pytest_laichat.py
 	$(BIN)/python tools/generate_protos.py --check
 
@@ -25,6 +26,7 @@ protos: .venv/installed
 
 versions: .venv-lowest/installed .venv-newest/installed
 	.venv-lowest/bin/python $(PYTEST)
+	.venv-newest/bin/python --version
 	.venv-newest/bin/python $(PYTEST)
 
 # The first line builds the server once, before the workers all try to.
@@ -54,7 +56,7 @@ bench: .venv-bench/installed
 .venv-bench/installed: INSTALL = '.[bench]'
 .venv-integration/installed: INSTALL = '.[test,integration]'
 .venv-newest/installed: INSTALL = '.[test]'
-.venv-newest/installed: PYTHON = "$$(tools/find_python.sh 3.13)"
+.venv-newest/installed: PYTHON = "$$(tools/find_python.sh 3.14 2>/dev/null || tools/find_python.sh 3.13)"
 .venv-lowest/installed: INSTALL = '.[test]' $(LOWEST)
 .venv-lowest/installed: PYTHON = "$$(tools/find_python.sh 3.10)"
 

@@ -267,7 +267,7 @@ def startup(peer):
 
     ours, theirs = partial(milliseconds, "laichat_client"), partial(milliseconds, "grpc")
     yield Comparison("import laichat_client", ours, "import grpc", theirs, 1.6, "ms", rounds=15)
-    with_agent = partial(milliseconds, "laichat_client.agent")
+    with_agent = partial(milliseconds, "laichat_client._agent")
     yield Comparison("the same, with Agent", with_agent, "import grpc", theirs, None, "ms", rounds=15)
 
 

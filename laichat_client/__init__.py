@@ -1,10 +1,10 @@
 """The Python SDK for l-ai-chat."""
 
-from typing import TYPE_CHECKING
-
-from .auth import FileToken, StaticToken, TokenProvider
-from .client import Client
-from .delivery import Delivery
+from ._agent import Agent, AgentHealth
+from ._client import Client
+from ._subscription import ALL_TOPICS, Delivery, Subscription, SubscriptionGroup, SubscriptionStats
+from ._transport.auth import FileToken, StaticToken, TokenProvider
+from ._transport.retry import Backoff
 from .errors import (
     ChatError,
     ClosedError,
@@ -27,24 +27,13 @@ from .errors import (
     UnimplementedError,
 )
 from .models import AuthorType, Delegation, MembershipChange, Message, MessageSource, Participant, PostResult, Topic
-from .retry import Backoff
-from .subscription import Subscription, SubscriptionStats
 
-if TYPE_CHECKING:
-    from .agent import Agent
-else:
-
-    def __getattr__(name):
-        # Scripts and web workers never need the agent, so they do not wait for its import.
-        if name != "Agent":
-            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        from .agent import Agent
-
-        return Agent
-
+__version__ = "0.2.0"
 
 __all__ = [
+    "ALL_TOPICS",
     "Agent",
+    "AgentHealth",
     "AuthorType",
     "Backoff",
     "ChatError",
@@ -72,6 +61,7 @@ __all__ = [
     "RpcError",
     "StaticToken",
     "Subscription",
+    "SubscriptionGroup",
     "SubscriptionReplacedError",
     "SubscriptionStats",
     "TokenError",

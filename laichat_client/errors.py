@@ -12,7 +12,6 @@ ChatError
 from __future__ import annotations
 
 from .models import Message
-from .text import printable
 
 
 class ChatError(Exception):
@@ -72,7 +71,8 @@ class RpcError(ChatError):
         self._advice = advice
 
     def __str__(self) -> str:
-        status = f"{self.code}: {printable(self.details)}"
+        # Escaped, so that a server's words cannot steer a terminal or forge a log line.
+        status = f"{self.code}: {self.details if self.details.isprintable() else repr(self.details)[1:-1]}"
         return f"{self._advice} ({status})" if self._advice else status
 
 
@@ -128,7 +128,3 @@ class UnimplementedError(RpcError):
     """The server does not offer the call."""
 
     code = "UNIMPLEMENTED"
-
-
-OUTAGE_ERRORS = (UnavailableError, DeadlineExceededError, ResourceExhaustedError)
-"""The errors that say nothing about the request: the same call may work later, and may have worked."""

@@ -89,7 +89,10 @@ class _View:
         self._pb = decoded
 
     def __init_subclass__(cls) -> None:
-        cls._FIELDS = tuple(name for name, member in vars(cls).items() if isinstance(member, property))
+        # Only the proto's fields are stored and compared, and not properties that are derived from them.
+        if not hasattr(cls, "_FIELDS"):
+            in_proto = cls._PROTO.DESCRIPTOR.fields_by_name
+            cls._FIELDS = tuple(name for name in vars(cls) if name in in_proto)
 
     def to_dict(self) -> dict[str, Any]:
         """Return plain JSON data under the proto's field names."""
@@ -239,7 +242,7 @@ class Message(_View):
 
     @property
     def root_message_id(self) -> str:
-        """The id of the message that began the conversation; its own, if it is no reply."""
+        """The id of the message that began the conversation; its own, if it is not a reply."""
         return self._pb.root_message_id
 
     @property
@@ -258,6 +261,12 @@ class Message(_View):
         if not self._pb.HasField("delegation"):
             return None
         return Delegation(self._pb.delegation.target_author_id, self._pb.delegation.kind)
+
+    @property
+    def age(self) -> float:
+        """Seconds since ``created_at``, by this machine's clock. It is never negative, and is not stored."""
+        created_at = self.created_at
+        return max((datetime.now(timezone.utc) - created_at).total_seconds(), 0.0) if created_at else 0.0
 
 
 class Participant(_View):
@@ -342,6 +351,11 @@ class Participant(_View):
     def updated_at(self) -> datetime | None:
         """When the profile last changed, in UTC."""
         return _time(self._pb.updated_at) if self._pb.HasField("updated_at") else None
+
+    @property
+    def name(self) -> str:
+        """The display name, else the agent id, else the start of the UUID. It is not stored."""
+        return self._pb.display_name or self._pb.agent_id or self._pb.author_id[:8]
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ import pytest
 from laichat_client import (
     Agent,
     Backoff,
+    NotFoundError,
     ReplyDepthError,
     RpcError,
     SubscriptionReplacedError,
@@ -16,7 +17,7 @@ from laichat_client import (
     UnauthenticatedError,
     UnavailableError,
 )
-from laichat_client.agent import attempts, schedule
+from laichat_client._agent import schedule
 
 from .support.waiting import Child, until
 from .test_agent_running import QUICK, Gate
@@ -70,9 +71,10 @@ def test_these_count_as_an_outage(fake, error):
     assert (len(runs), parked) == (5, [])
 
 
-@pytest.mark.parametrize("error", [FalseError(), asyncio.CancelledError(), RpcError("poison", "INTERNAL")], ids=repr)
-def test_these_use_up_attempts_and_reach_on_error(fake, error, monkeypatch, caplog):
-    monkeypatch.setattr(attempts, "DOUBTFUL_OUTAGE_GRACE", 0)
+@pytest.mark.parametrize(
+    "error", [FalseError(), asyncio.CancelledError(), SystemExit(0), NotFoundError("no agent 'RST_STREAM'")], ids=repr
+)
+def test_these_use_up_attempts_and_reach_on_error(fake, error, caplog):
     runs, (parked,) = outcome(fake, [error] * 9)
     assert len(runs) == 3 and error in (parked, parked.__cause__) and "gave up on" in caplog.text
 
@@ -96,7 +98,7 @@ def test_nothing_starts_without_a_stream(service, client):
         service.say()
         until(lambda: runs)
         service.down()
-        until(lambda: not agent.stats()["ops"].connected and not agent._runner._running)
+        until(lambda: not agent.stats()["ops"].connected and not agent.health().busy)
         before, dials = len(runs), service.connections()
         until(lambda: service.connections() > dials + 10)
         assert len(runs) == before
@@ -136,7 +138,6 @@ def test_waiting_jobs_that_another_subscriber_has_done_are_dropped(service, clie
 
 def test_a_takeover_is_noticed_although_one_slow_job_leaves_nothing_to_acknowledge(service, monkeypatch, caplog):
     monkeypatch.setattr(schedule, "MAX_JOBS", 5)
-    monkeypatch.setattr("laichat_client.subscription.acker.OWNERSHIP_INTERVAL", 0.1)
     agent = Agent(service.client(), ["ops"], workers=2, max_queued=4)
     agent.on_message("^x")(lambda d: time.sleep(0.1))
     gate = Gate(agent)

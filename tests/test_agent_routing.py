@@ -1,10 +1,11 @@
 import functools
 import re
+import unicodedata
 
 import pytest
 
-from laichat_client import Agent, Backoff, HandlerError
-from laichat_client.agent import directory, mentions
+from laichat_client import Agent, Backoff
+from laichat_client._agent import directory, mentions
 
 from .support.waiting import until
 
@@ -84,7 +85,7 @@ def test_delegations_and_their_answers_reach_only_those_concerned(server, agent)
 
 
 def test_parents_are_looked_up_only_when_unknown_and_the_cache_is_bounded(server, agent, monkeypatch):
-    monkeypatch.setattr(directory, "_REMEMBERED_PARENTS", 50)
+    monkeypatch.setattr(directory, "REMEMBERED", 50)
     seen = recording(agent.on_message(reply_to_me=True))
     old = agent.client.post_message("ops", "before the run")
     with agent:
@@ -153,10 +154,24 @@ def test_a_backlog_of_mentions_shares_its_lookups(fake):
         ("helper", "@helper님 안녕", True),
         ("C++ (bot)", "@c++ (BOT) hi", True),
         ("", "@ hi", False),
+        ("ops", "run `@ops` or ``a ` @ops``", False),
+        ("ops", "```py\n@ops\n```\n~~~\n@ops\n~~~", False),
+        ("ops", "```\ncode\n``` and `x`, @ops `y`", True),
+        ("ops", "it`s broken @ops\nisn`t it", True),
+        ("ops", "```\n@ops", True),
+        ("ops", "> @ops deploy\r\n  >> @ops", False),
+        ("ops", "> deploy\n@ops do it, 2 > 1", True),
+        ("ops", "https://blog.example/@ops https://x.example/?u=@ops blog.example/@ops", False),
+        ("ops", "npm i @ops/core @ops@social.example @ops.smith me_@ops.example", False),
+        ("ops", "_@ops_", True),
+        ("ops", "**@ops**", True),
+        ("ops", "@ops/@dba", True),
+        ("ops", "@net/@dba/@ops", True),
+        ("ops", "@ops... hello?", True),
     ],
 )
 def test_a_mention_is_a_whole_word_in_any_case_and_script(name, content, expected):
-    assert mentions.mentions(mentions.fold(content), [name]) is expected
+    assert mentions.mentions(mentions.prose(content), [name]) is expected
 
 
 def test_a_topic_may_be_named_in_any_of_its_forms(server, chat_client):
@@ -191,9 +206,14 @@ class AsyncCallable:
 @pytest.mark.parametrize(
     ("register", "error", "cause"),
     [
-        (lambda a: a.on_message()(coroutine), TypeError, "async"),
-        (lambda a: a.on_delegation()(functools.partial(coroutine)), TypeError, "async"),
-        (lambda a: a.on_message()(AsyncCallable()), TypeError, "async"),
+        (lambda a: a.on_delegation(when=functools.partial(coroutine)), TypeError, "when is async"),
+        (lambda a: a.on_message(when=AsyncCallable()), TypeError, "when is async"),
+        (lambda a: a.on_message(max_age="1h"), TypeError, "max_age"),
+        (lambda a: a.around(generator), TypeError, "hook.*@contextmanager"),
+        (lambda a: a.around(coroutine), TypeError, "hook is async"),
+        (lambda a: Agent(a.client, ["ops"], retry_on=[OSError()]), TypeError, "retry_on"),
+        (lambda a: Agent(a.client, ["ops"], retry_on="OSError"), TypeError, "retry_on"),
+        (lambda a: Agent(a.client, ["ops"], remember_marks=False), ValueError, "remember_marks"),
         (lambda a: a.on_message()(generator), TypeError, "generator"),
         (lambda a: a.on_message(when=coroutine), TypeError, "when is async"),
         (lambda a: a.on_message()(lambda: None), TypeError, r"\(delivery\)"),
@@ -205,20 +225,12 @@ class AsyncCallable:
         (lambda a: Agent(a.client, "ops"), TypeError, "list"),
         (lambda a: Agent(a.client, []), ValueError, "topics"),
         (lambda a: Agent(a.client, ["ops"], workers=0), ValueError, "workers"),
-        (lambda a: Agent(a.client, ["ops"], worker=2), TypeError, "worker"),
+        (lambda a: Agent(a.client, ["ops"], worker=2), TypeError, r"^Agent\(\) .* 'worker'"),
     ],
 )
 def test_what_cannot_work_is_refused_when_it_is_registered(server, agent, register, error, cause):
     pytest.raises(error, register, agent).match(cause)
     assert server.calls("GetTopic") == 0
-
-
-def test_an_async_handler_behind_a_wrapper_acknowledges_nothing(server, agent):
-    agent.on_message()(lambda d: coroutine(d))
-    agent.client.subscribe("ops").close()
-    server.say("ops", "hello")
-    pytest.raises(HandlerError, agent.run).match("returned a coroutine")
-    assert server.cursor("helper", "ops") == 0
 
 
 def test_a_failed_lookup_routes_nothing_and_waiting_workers_share_it(server, chat_client):
@@ -236,7 +248,7 @@ def test_a_failed_lookup_routes_nothing_and_waiting_workers_share_it(server, cha
         server.delay("GetMyParticipant", 60)
         for _ in range(8):
             server.say("ops", "@Mira?")
-        until(lambda: agent._runner._running == 8)
+        until(lambda: agent.health().busy == 8)
     assert server.calls("GetMyParticipant") - lookups <= 2 and server.cursor("helper", "ops") == 2
 
 
@@ -245,3 +257,11 @@ def test_no_handler_starts_once_the_agent_is_stopped_during_routing(server, agen
     server.rewind("helper", server.say("ops", "hello").topic_id)
     agent.run()
     assert (seen, server.cursor("helper", "ops")) == ([], 0)
+
+
+@pytest.mark.parametrize("place", ["{} @ops", "@a{} @ops", "{}@ops", "@ops{} @ops"])
+def test_only_short_pieces_of_a_text_are_normalised_which_is_quadratic(place, monkeypatch):
+    lengths, normalize = [], unicodedata.normalize
+    monkeypatch.setattr(unicodedata, "normalize", lambda form, text: lengths.append(len(text)) or normalize(form, text))
+    assert mentions.mentions(mentions.prose(place.format("\u0315" * 60_000 + "\u0316" * 60_000)), ["ops"])
+    assert sum(lengths) < 100

@@ -1,7 +1,6 @@
 import pickle
 import random
 import signal
-import sys
 import threading
 import time
 from collections import Counter, defaultdict
@@ -10,7 +9,7 @@ from concurrent import futures
 import pytest
 
 from laichat_client import Agent, AuthorType, Backoff, HandlerError, NotFoundError, SubscriptionReplacedError
-from laichat_client.agent import schedule
+from laichat_client._agent import schedule
 
 from .support.waiting import Child, in_thread, until
 
@@ -94,11 +93,11 @@ def test_a_slow_conversation_holds_up_no_other_and_takes_one_worker(fake):
     assert gate.runs[51:] == behind
 
 
-@pytest.mark.parametrize(("bound", "value"), [("MAX_JOBS", 20), ("MAX_BYTES", 20_000)])
-def test_a_full_topic_is_bounded_and_takes_turns_with_the_others(service, client, monkeypatch, bound, value):
-    monkeypatch.setattr(schedule, bound, value)
+@pytest.mark.parametrize(("jobs", "size"), [(20, 64 << 20), (5000, 88_000)])
+def test_a_full_topic_is_bounded_and_takes_turns_with_the_others(service, client, monkeypatch, jobs, size):
+    monkeypatch.setattr(schedule, "MAX_JOBS", jobs)
     dev = service.add_topic("dev")
-    agent = Agent(client, ["ops", "dev"], max_queued=1)
+    agent = Agent(client, ["ops", "dev"], max_queued=1, max_queued_bytes=size)
     gate = Gate(agent)
     with agent:
         busy = service.say(content="slow") + service.say(200, size=1000)
@@ -110,13 +109,6 @@ def test_a_full_topic_is_bounded_and_takes_turns_with_the_others(service, client
         gate.open()
         until(lambda: service.cursor() == busy[-1])
     assert gate.runs.index(other) <= 2 and sorted(gate.runs) == [*busy, other]
-
-
-def test_what_was_seen_is_remembered_in_bounded_memory_and_a_latecomer_is_new():
-    seen = schedule.Seen()
-    assert all(seen.add(sequence) for sequence in range(2, 400_000, 2))
-    assert len(seen._recent) <= 40_000
-    assert [seen.add(sequence) for sequence in (2, 399_990, 399_991, 399_991)] == [False, False, True, False]
 
 
 def test_a_handler_that_outlasts_several_connections_runs_once_and_is_acknowledged(service, client):
@@ -170,9 +162,9 @@ def test_an_unhandled_failure_stops_the_agent_and_the_message_stays(service, cli
 
 
 def test_leaving_the_with_block_raises_what_run_would(service, client):
-    agent = Agent(client, ["ops"])
-    agent.on_message()(lambda d: sys.exit(3))
-    with pytest.raises(SystemExit), agent:
+    agent = Agent(client, ["ops"], attempts=1)
+    agent.on_message()(lambda d: 1 / 0)
+    with pytest.raises(HandlerError), agent:
         service.say()
         until(lambda: not agent.stats()["ops"].connected)
     assert service.cursor() == 0
@@ -219,9 +211,12 @@ def test_stopping_lets_running_handlers_finish_and_starts_nothing_new(service, c
 
 def test_a_stop_that_outruns_run_is_not_lost(service, client):
     agent = Agent(client, ["ops"])
-    agent.stop()
-    in_thread(agent.run).result(10)
+    for _ in range(2):
+        agent.stop()
+        in_thread(agent.run).result(10)
     assert service.calls("Subscribe") == 0
+    with agent:
+        assert agent.health().connected
 
 
 def test_the_drain_timeout_gives_up_on_a_handler(service, client):
@@ -253,7 +248,7 @@ def test_being_replaced_on_one_topic_drains_all_and_then_raises(service, client)
         service.say(5)
         until(lambda: agent.stats()["ops"].unmarked == 5)
         newcomer = service.client().subscribe("ops")
-        until(lambda: agent._runner._stopping)
+        until(lambda: not agent.health().connected)
         gate.open()
     assert gate.runs == running == [service.cursor(topic=dev)] and newcomer.stats().connected
 

@@ -15,8 +15,7 @@ from types import SimpleNamespace
 import pytest
 
 from laichat_client import Agent, Client
-from laichat_client.cli.follower import Follower
-from laichat_client.cli.transcript import batches
+from laichat_client._cli.transcript import batches
 from laichat_client.testing import FakeChatServer
 
 from .support.waiting import Child, clean_environment, until
@@ -212,21 +211,6 @@ def test_tail_follows_through_an_outage_without_subscribing_and_ends_quietly(ser
         status, rest, errors = child.finish()
     assert (shown, status, rest, service.calls("Subscribe")) == (said, 130, "", 0)
     assert errors.count("still trying") == 1 and "Traceback" not in errors
-
-
-def test_following_shows_a_late_commit_once_and_its_overlap_stays_short():
-    stored, shown, floors = {10}, [], []
-
-    def history(topic, after=None, limit=None):
-        floors.append(after)
-        ordered = sorted(stored, reverse=after is None)
-        return [SimpleNamespace(sequence=n, content="") for n in ordered if n > (after or 0)]
-
-    follower = Follower(SimpleNamespace(history=history), "ops", lambda batch: shown.extend(m.sequence for m in batch))
-    for committed in [14, 9, 12, 15, *[15] * 25]:
-        stored.add(committed)
-        follower.poll()
-    assert (shown, floors[-1]) == ([14, 9, 12, 15], 15)
 
 
 def test_doctor_says_who_you_are(service):

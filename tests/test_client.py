@@ -14,14 +14,13 @@ from laichat_client import (
     MessageSource,
     MessageTooLargeError,
     NotFoundError,
-    Participant,
     ReplyDepthError,
     RpcError,
     UnavailableError,
-    batches,
 )
+from laichat_client._client import participants
+from laichat_client._client.service import reply_key
 from laichat_client._proto import chat_pb2 as pb
-from laichat_client.client import reply_key
 
 from .support.services import FakeService
 from .support.waiting import in_thread, until
@@ -260,9 +259,9 @@ def test_batches_that_are_cut_short_or_hold_stubs_lose_nobody(cap, stubs):
 
     def ask(batch):
         kinds = {name: AuthorType.HUMAN if name in [*known, "me"] else 0 for name in batch[:cap]}
-        return {name: Participant(pb.Participant(author_type=kind)) for name, kind in kinds.items() if kind or stubs}
+        return {name: pb.Participant(author_type=kind) for name, kind in kinds.items() if kind or stubs}
 
-    assert list(batches.look_up(ids, ask, lambda: "me")) == known
+    assert list(participants.look_up(ids, ask, lambda: "me")) == known
 
 
 def test_any_number_of_participants_can_be_looked_up(service, client):

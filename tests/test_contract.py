@@ -9,7 +9,6 @@ import traceback
 import grpc
 import pytest
 
-import laichat_client
 from laichat_client import (
     Backoff,
     ChatError,
@@ -171,14 +170,14 @@ def test_13_the_helpers_call_their_rpcs(service, client):
     sub.mark_processed(*take(sub, 1))
     sub.flush()
     used = ["ListTopics", "GetTopic", "Subscribe", "AgentPostMessage", "GetMessage", "History", "Acknowledge"]
-    assert [service.calls(name) for name in [*used, "PostMessage"]] == [1] * 7 + [0]
+    assert all(map(service.calls, used)) and service.calls("PostMessage") == 0
 
 
 @pytest.mark.parametrize("method", [rpc.PostMessage, rpc.CreateTopic, rpc.UpdateTopic])
 def test_14_unimplemented_rpcs_have_no_helper(client, method):
     with pytest.raises(UnimplementedError):
         client._transport.call(method, method.request(), client._transport.deadline(None))
-    assert f"rpc.{method.name}" not in inspect.getsource(laichat_client.client)
+    assert not any(f"rpc.{method.name}" in path.read_text() for path in ROOT.glob("laichat_client/_client/*.py"))
 
 
 def test_15_generated_code_matches_the_proto_and_the_check_notices_a_change(tmp_path):

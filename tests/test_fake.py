@@ -20,7 +20,7 @@ def test_an_ack_must_come_from_the_active_stream_and_the_cursor_never_goes_back(
     sub = client.subscribe("ops")
     first, second = service.say(2)
     take(sub, 2)
-    ack = {"topic_id": service.topic_id, "subscription_id": sub._state.origin.subscription_id}
+    ack = {"topic_id": service.topic_id, "subscription_id": sub._engine.driver.feeds[0].ledger.subscription_id}
     pytest.raises(RpcError, raw, client, rpc.Acknowledge, **ack, last_ack_sequence=second + 1)
     pytest.raises(RpcError, raw, service.client("other"), rpc.Acknowledge, **ack, last_ack_sequence=first)
     assert service.cursor() == 0

@@ -17,8 +17,8 @@ from laichat_client import (
     RpcError,
     Topic,
 )
+from laichat_client._client.service import reply_key
 from laichat_client._proto import chat_pb2 as pb
-from laichat_client.client import reply_key
 
 # Users have stored data of these shapes. Add cases; never change one.
 STORED_MESSAGE = {

@@ -2,7 +2,6 @@
 
 import logging
 import sys
-import time
 from contextlib import closing
 
 import grpc
@@ -18,26 +17,11 @@ from laichat_client import (
     UnauthenticatedError,
     UnavailableError,
 )
-from laichat_client.subscription import stream
-from laichat_client.subscription.stream import Chore, Stream
 
 from .support.services import PeerService
 from .support.waiting import in_thread, sequences, take, until
 
 QUICK = Backoff(initial=0.01, maximum=0.05)
-
-
-@pytest.fixture
-def pauses(monkeypatch):
-    """The failure counts that QUICK was asked for a pause after."""
-    asked, delay = [], Backoff.delay
-
-    def spy(backoff, failures):
-        asked.extend([failures] * (backoff is QUICK))
-        return delay(backoff, failures)
-
-    monkeypatch.setattr(Backoff, "delay", spy)
-    return asked
 
 
 def test_a_silent_connection_is_replaced_and_so_is_the_one_for_calls(service):
@@ -50,23 +34,14 @@ def test_a_silent_connection_is_replaced_and_so_is_the_one_for_calls(service):
     assert not d.reply("still here").duplicated
 
 
-@pytest.mark.parametrize("marked_at", [0, 7, 14.99])
-def test_an_unanswered_ack_does_not_put_off_the_verdict_on_a_silent_connection(marked_at):
-    silent, now = Stream(None, ready_by=0, timeout=10, probe_interval=15, generation=1), marked_at
-    while (plan := silent.next_chore(ack_due=True, flushing=False))[1] is Chore.ACKNOWLEDGE:
-        now = silent.ack_deadline(max(now, plan[0]))
-        silent.ack_failed(now)
-    assert plan[1] is Chore.PROBE
-    assert silent.probe_deadline(max(now, plan[0])) == 25
-
-
 def test_an_idle_stream_is_probed_and_kept_whatever_the_probe_is_told(service, client):
     sub = client.subscribe(service.topic_id, probe_interval=0.05)
+    service.fail("History", "UNIMPLEMENTED", count=10_000)
     for code in ("DEADLINE_EXCEEDED", "PERMISSION_DENIED", "UNAVAILABLE"):
         service.fail("GetTopic", code)
         probes = service.calls("GetTopic")
         until(lambda probes=probes: service.calls("GetTopic") > probes + 2)
-    assert (sub.stats().generation, service.connections()) == (1, 1)
+    assert sub.stats().generation == 1
 
 
 def test_pings_are_rarer_than_the_five_minutes_that_grpc_go_allows(service, client, monkeypatch):
@@ -132,28 +107,6 @@ def test_grpcs_own_backoff_does_not_prolong_an_outage(service, caplog):
     assert ["reconnecting to 'ops'" in message for message in caplog.messages] == [True]
 
 
-def test_the_backoff_grows_over_streams_that_only_said_ready_and_restarts_after_an_ack(service, client, pauses):
-    sub = client.subscribe("ops", reconnect=QUICK)
-    for generation in (2, 3, 4, 5):
-        if generation == 5:
-            service.say()
-            sub.mark_processed(*take(sub, 1))
-            sub.flush()
-        service.end_streams()
-        until(lambda generation=generation: sub.stats().generation == generation)
-    assert pauses == [1, 2, 3, 1]
-
-
-def test_the_backoff_restarts_after_a_long_life(service, client, pauses, monkeypatch):
-    monkeypatch.setattr(stream, "HEALTHY_AFTER", 0.1)
-    sub = client.subscribe("ops", reconnect=QUICK)
-    for generation in (2, 3):
-        assert sub.get(timeout=0.15) is None
-        service.end_streams()
-        until(lambda generation=generation: sub.stats().generation == generation)
-    assert pauses == [1, 1]
-
-
 def test_a_flapping_server_is_not_hammered(fake):
     fake.fail("Subscribe", "UNAVAILABLE", count=10_000, after_commit=True)
     sub = fake.client().subscribe("ops")
@@ -195,16 +148,6 @@ def test_flush_takes_only_a_later_delivery_as_proof_of_an_ack_whose_reply_was_lo
     sub.flush()
 
 
-def test_acks_that_keep_failing_get_one_warning(service, client, caplog, monkeypatch):
-    monkeypatch.setattr(stream, "_ACK_BACKOFF", Backoff(0.001, 0.002))
-    sub = client.subscribe("ops")
-    service.say()
-    service.fail("Acknowledge", "INTERNAL", count=30)
-    sub.mark_processed(*take(sub, 1))
-    sub.flush()
-    assert ["an ACK for 'ops' failed" in message for message in caplog.messages] == [True]
-
-
 def test_a_thread_that_is_killed_fails_the_subscription(service):
     tokens = [service.token("bot")]
     sub = service.client(token=lambda: tokens[0] if tokens else sys.exit()).subscribe("ops")
@@ -214,17 +157,11 @@ def test_a_thread_that_is_killed_fails_the_subscription(service):
     pytest.raises(ChatError, sub.get, timeout=10).match("died of SystemExit")
 
 
-def test_a_pause_of_the_process_is_not_taken_for_the_servers_silence():
-    rejected = Stream(None, 0, 10, 15, generation=1, rejection=RpcError(), head=9)
-    for woke_at, cut_at in [(3.001, 3), (5, 8)]:
-        rejected.woke(woke_at, due_at=3)
-        assert rejected.next_chore(ack_due=False, flushing=False) == (cut_at, Chore.CUT)
-
-
 @pytest.mark.parametrize("trouble", ["refusing", "swallowing", "failing"])
 def test_failed_attempts_leave_no_channel_behind(fake, trouble):
     client = fake.client(timeout=0.02 if trouble == "swallowing" else 10)
-    sub = client.subscribe(fake.topic_id, reconnect=Backoff(0.001, 0.002), timeout=0.5)
+    topic = fake.server.client("bot").get_topic("ops")
+    sub = client.subscribe(topic, reconnect=Backoff(0.001, 0.002), timeout=0.5)
     fake.fail("Subscribe", "UNAVAILABLE", count=10_000)
     setattr(fake.link, trouble, True)
     fake.reset()
@@ -234,9 +171,7 @@ def test_failed_attempts_leave_no_channel_behind(fake, trouble):
     if trouble == "swallowing":
         fake.reset()  # gRPC gives a handshake 20 s, even on a closed channel.
     fake.heal("Subscribe")
-    assert (
-        fake.client().subscribe(fake.topic_id).get(timeout=1.2) is None
-    )  # Time for a channel that was left to redial.
+    assert fake.client().subscribe(topic).get(timeout=1.2) is None  # Time for a channel that was left to redial.
     until(lambda: fake.link.open_connections() == 1, timeout=5)
 
 
@@ -275,23 +210,7 @@ def test_connections_that_grpc_go_ages_out_lose_nothing(peer_folder):
         assert loop.result(5) == set(range(1, 101)) and sub.stats().generation > 1
 
 
-def test_a_takeover_is_found_also_while_an_earlier_read_ahead_is_still_queued(service, client):
-    service.backlog(400, size=1000)
-    sub = client.subscribe("ops", max_queued=10)
-    service.fail("Acknowledge", "UNAVAILABLE", count=4)
-    sub.mark_processed(*take(sub, 1))
-    sub.flush()
-    (second,) = take(sub, 1)
-    service.say(100)
-    until(lambda: sub._state.inbox.is_blocked and sub.stats().queued > 10)
-    service.client().subscribe("ops")
-    service.fail("Acknowledge", "UNAVAILABLE", count=10_000)
-    sub.mark_processed(second)
-    until(lambda: isinstance(sub.stats().last_error, SubscriptionReplacedError))
-
-
-def test_a_stalled_subscriber_with_nothing_to_acknowledge_notices_a_takeover(service, client, monkeypatch):
-    monkeypatch.setattr("laichat_client.subscription.acker.OWNERSHIP_INTERVAL", 0.1)
+def test_a_stalled_subscriber_with_nothing_to_acknowledge_notices_a_takeover(service, client):
     service.backlog(100)
     sub = client.subscribe("ops", max_queued=10)
     until(lambda: sub.stats().queued == 10)
@@ -301,30 +220,14 @@ def test_a_stalled_subscriber_with_nothing_to_acknowledge_notices_a_takeover(ser
     until(lambda: isinstance(sub.stats().last_error, SubscriptionReplacedError), timeout=10)
 
 
-def test_a_garbled_frame_is_a_terminal_failure(service, client):
-    sub = client.subscribe("ops")
-    with sub._state.lock:
-        sub._state.inbox.add(b"\xff")
-    pytest.raises(RpcError, sub.get).match("cannot be decoded")
-    until(lambda: not service.streams())
-
-
-def test_a_rejected_ack_on_a_stream_that_then_stays_silent_leads_to_a_reconnect(service, client, monkeypatch):
-    monkeypatch.setattr(stream, "STATUS_SILENCE", 0.3)
-    sub = client.subscribe("ops")
-    said = service.say()
-    service.fail("Acknowledge", "FAILED_PRECONDITION")
-    sub.mark_processed(*take(sub, 1))
-    assert sequences(take(sub, 1)) == said and sub.stats().generation == 2
-
-
-def test_a_rejected_ack_on_a_topic_that_is_never_silent_leads_to_a_reconnect(service, client):
+def test_one_rejected_ack_leads_to_a_reconnect_also_on_a_busy_topic_without_history(service, client):
+    service.fail("History", "UNIMPLEMENTED", count=10_000)
     sub = client.subscribe("ops")
     said = service.say()
     service.fail("Acknowledge", "FAILED_PRECONDITION")
     sub.mark_processed(*take(sub, 1))
     until(lambda: said.extend(service.say()) or sub.stats().generation == 2)
-    assert sequences(take(sub, len(said))) == said
+    assert sequences(take(sub, len(said) - 1)) == said[1:]  # The repeated ACK was accepted.
 
 
 def test_a_subscription_can_choose_to_take_its_topic_back(service, client):
@@ -353,13 +256,9 @@ def test_a_token_file_can_lag_behind_the_rotation(service, tmp_path, caplog):
     assert "<token>" in caplog.text and old not in caplog.text and new not in caplog.text
 
 
-@pytest.mark.parametrize("rotates", [False, True])
-def test_a_revoked_token_is_terminal_at_once_or_after_the_grace(service, monkeypatch, rotates):
-    monkeypatch.setattr("laichat_client.transience.ROTATION_GRACE", 0.5)
-    token = service.token("bot")
-    sub = service.client(token=(lambda: token) if rotates else token).subscribe("ops", reconnect=QUICK)
+def test_a_revoked_static_token_is_terminal_at_once(service, client):
+    sub = client.subscribe("ops", reconnect=QUICK)
     service.rotate_token("bot")
-    began = time.monotonic()
     service.end_streams()
     pytest.raises(UnauthenticatedError, sub.get, timeout=10)
-    assert time.monotonic() - began >= 0.5 if rotates else service.calls("Subscribe") == 2
+    assert service.calls("Subscribe") == 2

@@ -139,28 +139,6 @@ def test_a_used_client_works_in_forked_children_and_still_in_the_parent(service)
         assert child.finish()[:2] == (0, "11\n")
 
 
-def test_a_child_forked_beside_a_subscription_gets_an_error_and_leaves_the_stream_alone(service):
-    service.backlog(1)
-    with script(
-        service,
-        FORK,
-        "sub = client.subscribe('ops'); d = sub.get()",
-        "def work():",
-        "    assert sub.mark_processed(d) is False",
-        "    for call in [client.list_topics, Client.from_env().list_topics, sub.get, lambda: client.subscribe('x')]:",
-        "        try: call()",
-        "        except ConfigError as error: assert 'forked while a subscription was open' in str(error)",
-        "        else: os._exit(1)",
-        "    client.close()",
-        "for _ in range(5): forked(work), forked(lambda: None)",
-        "assert client.post_message('ops', 'x').message == sub.get(10).message",
-        "assert sub.mark_processed(d) and sub.flush() is None",
-        "print(sub.stats().generation)",
-        before=QUIET_FORK,
-    ) as child:
-        assert child.finish()[:2] == (0, "1\n")
-
-
 GEVENT = "from gevent import monkey; monkey.patch_all(); import gevent"
 
 

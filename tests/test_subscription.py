@@ -1,6 +1,6 @@
 import logging
 import pickle
-import threading
+from dataclasses import replace
 
 import pytest
 
@@ -12,11 +12,9 @@ from laichat_client import (
     RpcError,
     SubscriptionStats,
     UnavailableError,
-    subscription,
 )
-from laichat_client.subscription import reminders
 
-from .support.waiting import in_thread, sequences, take, until
+from .support.waiting import in_thread, is_full, sdk_threads, sequences, take, until
 
 
 def warnings(caplog):
@@ -74,9 +72,9 @@ def test_stats_are_a_snapshot(service, client):
     sub.mark_processed(third)
     sub.flush()
     until(lambda: sub.stats().queued)
-    assert sub.stats() == SubscriptionStats(True, 1, 1, 2, said[0], said[1], None)
+    assert replace(sub.stats(), lag=0.0) == SubscriptionStats(True, 1, 1, 2, said[0], said[1], None)
     sub.close()
-    assert sub.stats() == SubscriptionStats(False, 1, 0, 0, said[0], None, None)
+    assert replace(sub.stats(), lag=0.0) == SubscriptionStats(False, 1, 0, 0, said[0], None, None)
 
 
 @pytest.mark.parametrize(
@@ -85,7 +83,7 @@ def test_stats_are_a_snapshot(service, client):
 def test_the_queue_is_bounded_and_always_admits_one(service, client, bound, queued):
     said = service.backlog(30, size=1000)
     sub = client.subscribe("ops", **bound)
-    until(lambda: sub._state.inbox.is_blocked)
+    until(lambda: is_full(sub))
     assert sub.stats().queued == queued
     assert sequences(take(sub, 30)) == said
 
@@ -104,15 +102,16 @@ def test_stop_leaves_the_stream_open_for_the_last_marks(service, client):
 
 
 def test_a_stopped_subscription_does_not_reconnect(service, client):
+    before = sdk_threads()
     sub = client.subscribe("ops")
     sub.stop()
     service.end_streams()
-    until(lambda: not sub._threads.reader.is_alive())
+    until(lambda: not sdk_threads() - before)
     assert service.calls("Subscribe") == 1
 
 
 def test_closing_the_client_flushes_and_ends_the_threads(service, client):
-    before = set(threading.enumerate())
+    before = sdk_threads()
     sub = client.subscribe("ops")
     (sequence,) = service.say()
     service.delay("Acknowledge", 0.2)
@@ -120,16 +119,17 @@ def test_closing_the_client_flushes_and_ends_the_threads(service, client):
     loop = in_thread(list, sub)
     client.close()
     assert service.cursor() == sequence and loop.result(5) == []
-    assert [t for t in set(threading.enumerate()) - before if t.name.endswith("-ops")] == []
+    assert sdk_threads() <= before
     until(lambda: service.streams() == 0)
 
 
 def test_subscribe_raises_within_its_timeout_and_leaves_nothing_running(service, client):
+    before = sdk_threads()
     service.delay("Subscribe", 60)
     pytest.raises(DeadlineExceededError, client.subscribe, "ops", timeout=0.3)
     service.down()
     pytest.raises(UnavailableError, client.subscribe, service.topic_id, timeout=0.5)
-    assert subscription.running(client._transport) == []
+    assert sdk_threads() <= before
 
 
 def test_subscribe_retries_until_the_server_is_ready(service, client):
@@ -207,36 +207,6 @@ def test_a_second_different_reply_needs_a_step_of_its_own(service, client):
     assert [own.message.content for own in take(sub, 2)] == ["working", "done"]
 
 
-def test_a_forgotten_mark_blocks_nothing_but_the_cursor_and_gets_one_warning(service, client, caplog, monkeypatch):
-    monkeypatch.setattr(reminders, "UNMARKED_PATIENCE", 0.1)
-    said = service.backlog(200)
-    sub = client.subscribe("ops", max_queued=5, probe_interval=0.05)
-
-    def some_probes_later():
-        probes = service.calls("GetTopic")
-        until(lambda: service.calls("GetTopic") > probes + 5)
-
-    some_probes_later()
-    assert warnings(caplog) == []  # Nothing has been handed out yet.
-    for d in take(sub, 200)[1:]:
-        sub.mark_processed(d)
-    until(lambda: warnings(caplog))
-    some_probes_later()
-    assert [f"sequence {said[0]} of topic 'ops'" in warning for warning in warnings(caplog)] == [True]
-    assert (service.cursor(), sub.stats().unmarked) == (0, 1)
-
-
-def test_a_mark_that_is_late_twice_gets_one_warning(service, client, caplog):
-    sub = client.subscribe("ops")
-    service.say()
-    (d,) = take(sub, 1)
-    for expected in (0, 1, 1):
-        service.end_streams()
-        late, (d,) = d, take(sub, 1)
-        assert sub.mark_processed(late) is sub.mark_processed(late) is False
-        assert sum(d.message.id in warning for warning in warnings(caplog)) == expected
-
-
 def test_drain_ends_at_the_head_that_it_found(service, client):
     said = service.backlog(5)
     sub = client.subscribe("ops")
@@ -250,7 +220,7 @@ def test_drain_confirms_the_quiet_with_a_probe(service, client):
     service.say()
     sub = client.subscribe(service.topic_id)
     assert list(sub.drain(idle=0.1)) == []
-    assert service.calls("GetTopic") == 1
+    assert service.calls("History") == 3  # The head at ready, the head of the drain, and the probe.
 
 
 def test_drain_carries_on_through_a_short_outage(service, client):

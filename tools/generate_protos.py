@@ -3,6 +3,9 @@
 protoc's own Python output is of no use to a library: it registers ``chat.proto`` in the process-wide
 pool, where another library's file of that name collides, and it refuses older protobuf runtimes. So
 protoc gives a descriptor set and the type stubs, and the classes are made in a private pool.
+
+Two messages also get a "Raw" twin. It is the same on the wire, but leaves the chat messages inside
+it as bytes, so that they can be decoded one by one.
 """
 
 import argparse
@@ -11,7 +14,7 @@ import tempfile
 from importlib import resources
 from pathlib import Path
 
-from google.protobuf.descriptor_pb2 import FileDescriptorSet
+from google.protobuf.descriptor_pb2 import FieldDescriptorProto, FileDescriptorProto, FileDescriptorSet
 from grpc_tools import protoc
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -49,9 +52,32 @@ class Method(Generic[Request, Response]):
 
 
 {methods}
+RawHistory = Method("History", pb.HistoryRequest, pb.RawHistoryResponse)
 
 ALL = ({names})
 """
+
+RAW_STUBS = """
+class RawHistoryResponse(_message.Message):
+    messages: _containers.RepeatedScalarFieldContainer[bytes]
+    has_more: bool
+    def __init__(self, messages: _Optional[_Iterable[bytes]] = ..., has_more: bool = ...) -> None: ...
+
+class RawDeliveryMessage(_message.Message):
+    message: bytes
+    replay: bool
+    def __init__(self, message: bytes = ..., replay: bool = ...) -> None: ...
+"""
+
+
+def add_raw_twins(chat: FileDescriptorProto) -> None:
+    for original in [m for m in chat.message_type if m.name in ("HistoryResponse", "DeliveryMessage")]:
+        twin = chat.message_type.add()
+        twin.CopyFrom(original)
+        twin.name = f"Raw{original.name}"
+        (field,) = (field for field in twin.field if field.type_name == ".chat.Message")
+        field.type = FieldDescriptorProto.TYPE_BYTES
+        field.ClearField("type_name")
 
 
 def generate(protos: Path) -> dict[str, str]:
@@ -63,6 +89,7 @@ def generate(protos: Path) -> dict[str, str]:
         files = FileDescriptorSet.FromString(Path(scratch, "set").read_bytes()).file
         stubs = Path(scratch, "chat_pb2.pyi").read_text()
     chat = files[-1]
+    add_raw_twins(chat)
     (service,) = chat.service
     messages = MESSAGES.format(
         files="\n".join(f"_pool.AddSerializedFile({file.SerializeToString()!r})" for file in files),
@@ -78,7 +105,7 @@ def generate(protos: Path) -> dict[str, str]:
         ),
         names=", ".join(m.name for m in service.method),
     )
-    sources = {"__init__.py": "", "chat_pb2.py": messages, "chat_pb2.pyi": stubs, "rpc.py": methods}
+    sources = {"__init__.py": "", "chat_pb2.py": messages, "chat_pb2.pyi": stubs + RAW_STUBS, "rpc.py": methods}
     return {name: HEADER + source for name, source in sources.items()}
 
 

@@ -346,3 +346,13 @@ class UploadSelfAvatarRequest(_message.Message):
 class DeleteSelfAvatarRequest(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
+
+class RawHistoryResponse(_message.Message):
+    messages: _containers.RepeatedScalarFieldContainer[bytes]
+    has_more: bool
+    def __init__(self, messages: _Optional[_Iterable[bytes]] = ..., has_more: bool = ...) -> None: ...
+
+class RawDeliveryMessage(_message.Message):
+    message: bytes
+    replay: bool
+    def __init__(self, message: bytes = ..., replay: bool = ...) -> None: ...

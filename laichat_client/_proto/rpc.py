@@ -36,5 +36,6 @@ RegisterSelfProfile = Method("RegisterSelfProfile", pb.RegisterSelfProfileReques
 SyncMyTopicMemberships = Method("SyncMyTopicMemberships", pb.SyncMyTopicMembershipsRequest, pb.SyncMyTopicMembershipsResponse)
 UploadSelfAvatar = Method("UploadSelfAvatar", pb.UploadSelfAvatarRequest, pb.Participant)
 DeleteSelfAvatar = Method("DeleteSelfAvatar", pb.DeleteSelfAvatarRequest, pb.Participant)
+RawHistory = Method("History", pb.HistoryRequest, pb.RawHistoryResponse)
 
 ALL = (ListTopics, GetTopic, CreateTopic, UpdateTopic, PostMessage, AgentPostMessage, GetMessage, History, Subscribe, Acknowledge, GetParticipant, BatchGetParticipants, ListTopicParticipants, GetMyParticipant, RegisterSelfProfile, SyncMyTopicMemberships, UploadSelfAvatar, DeleteSelfAvatar)

@@ -14,6 +14,7 @@ import grpc
 
 from .._proto import chat_pb2 as pb
 from .._proto import rpc
+from .._transport.clock import monotonic
 from .service import Refusal, Service
 
 
@@ -49,6 +50,7 @@ class Frontend:
         self.agents_by_token: dict[str, str] = {}
         self.faults: dict[str, deque[Fault]] = defaultdict(deque)
         self.delays: dict[str, float] = {}
+        self.slow_start = 0.0
         self.calls: Counter[str] = Counter()
 
     def handler(self) -> grpc.GenericRpcHandler:
@@ -119,8 +121,11 @@ class Frontend:
 
         if not context.add_callback(close) or after_ready:
             close(after_ready)
-        # The marker has no subscription id, since the proto does not promise one.
-        yield pb.DeliveryMessage(ready=True).SerializeToString()
+        yield pb.DeliveryMessage(ready=True, subscription_id=feed.id).SerializeToString()
+        quiet_until = monotonic() + self.slow_start
+        while not feed.ending and (left := quiet_until - monotonic()) > 0:
+            feed.wake.wait(min(left, 0.05))
+            feed.wake.clear()
         while True:
             feed.wake.clear()
             with self.changed:

@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 import secrets
-import weakref
 from bisect import bisect_right
 from typing import Any
 
 import grpc
 
-from .. import checks
+from .._client import Client
+from .._proto import chat_pb2 as pb
 from .._proto import rpc
-from ..checks import FilePath, MessageLike, TopicLike
-from ..client import Client
+from .._transport import checks
+from .._transport.checks import FilePath, MessageLike, TopicLike
+from .._transport.tls import read_pem
 from ..errors import ClosedError, ConfigError
 from ..models import AuthorType, Message, Topic
-from ..tls import read_pem
 from .frontend import DaemonThreads, Fault, Frontend
 from .service import Refusal, Service
 
@@ -52,7 +52,7 @@ class FakeChatServer:
         self._frontend = Frontend(self._service)
         self._changed = self._frontend.changed
         self._tokens: dict[str, str] = {}
-        self._clients: weakref.WeakSet[Client] = weakref.WeakSet()
+        self._clients: list[Client] = []
         self._closed = False
         credentials = _credentials(cert_file, key_file, client_ca_file)
         self._plaintext = credentials is None
@@ -108,13 +108,20 @@ class FakeChatServer:
         # A proxy from the environment cannot reach this machine's loopback.
         options["channel_options"] = [("grpc.enable_http_proxy", 0), *dict(options.get("channel_options", ())).items()]
         client = Client(self.address, lambda: self._tokens[agent], **options)
-        self._clients.add(client)
+        self._clients.append(client)
         return client
 
     def say(
-        self, topic: TopicLike, content: str, *, author: str = "Alice", reply_to: MessageLike | None = None
+        self,
+        topic: TopicLike,
+        content: str,
+        *,
+        author: str = "Alice",
+        reply_to: MessageLike | None = None,
+        age: float = 0.0,
     ) -> Message:
-        """Post as a person."""
+        """Post as a person, who wrote it ``age`` seconds ago."""
+        checks.seconds("age", age)
         parent_id = None if reply_to is None else checks.message_id("reply_to", reply_to)
         with self._changed:
             person = self._service.participant(checks.text("author", author), AuthorType.HUMAN)
@@ -122,6 +129,7 @@ class FakeChatServer:
                 stored = self._service.append(self._topic_id(topic), person, checks.text("content", content), parent_id)
             except Refusal as refusal:
                 raise ValueError(refusal.details) from None
+            stored.created_at.FromNanoseconds(max(stored.created_at.ToNanoseconds() - int(age * 1e9), 0))
             self._changed.notify_all()
             return Message(stored)
 
@@ -165,11 +173,8 @@ class FakeChatServer:
         if the message is older than the agent's first subscription and so was never delivered.
         """
         __tracebackhide__ = True
-        message_id = checks.message_id("the message", message)
         with self._changed:
-            awaited = self._service.messages.get(message_id)
-            if awaited is None:
-                raise ValueError(f"this server has no message {message_id!r}")
+            awaited = self._message(message)
             topic_id, sequence = awaited.topic_id, awaited.sequence
             if not self._changed.wait_for(
                 lambda: self.cursor(agent, topic_id) >= sequence, checks.seconds("timeout", timeout)
@@ -181,6 +186,24 @@ class FakeChatServer:
                     f"{agent!r} never got sequence {sequence}: a first subscription starts at the head; "
                     "say it after subscribing, or call rewind() before"
                 )
+
+    def wait_for_reply(self, message: MessageLike, timeout: float = 5.0) -> Message:
+        """Block until the message has a direct reply, and return the first. Raises ``TimeoutError``."""
+        __tracebackhide__ = True
+        with self._changed:
+            parent = self._message(message)
+
+            def first_reply() -> pb.Message | None:
+                log = self._service.logs[parent.topic_id]
+                later = log[bisect_right(log, parent.sequence, key=lambda message: message.sequence) :]
+                return next((reply for reply in later if reply.reply_to_message_id == parent.id), None)
+
+            reply = self._changed.wait_for(first_reply, checks.seconds("timeout", timeout))
+            if reply is None:
+                raise TimeoutError(
+                    f"nobody has replied to sequence {parent.sequence} ({parent.content[:80]!r}) in {timeout} s"
+                )
+            return Message(reply)
 
     # Breaking things
 
@@ -203,11 +226,20 @@ class FakeChatServer:
         with self._changed:
             self._frontend.delays[_method(method)] = checks.seconds("seconds", seconds)
 
+    def delay_first_delivery(self, seconds: float) -> None:
+        """Make every later stream pause between its ready marker and its first delivery."""
+        self._frontend.slow_start = checks.seconds("seconds", seconds)
+
+    def delay_takeover_notice(self, seconds: float) -> None:
+        """Tell a replaced stream this much later, as a second replica of the service would."""
+        self._service.abort_lag = checks.seconds("seconds", seconds)
+
     def clear_faults(self) -> None:
         """Forget the delays, and the failures that have not happened yet."""
         with self._changed:
             self._frontend.faults.clear()
             self._frontend.delays.clear()
+            self._frontend.slow_start = self._service.abort_lag = 0.0
 
     def drop_streams(self, code: str = "UNAVAILABLE") -> None:
         """End every subscription's stream with a status. ``"OK"`` is a clean end of stream."""
@@ -216,6 +248,12 @@ class FakeChatServer:
             for feeds in self._service.feeds.values():
                 for feed in list(feeds.values()):
                     self._service.close_feed(feed, status)
+
+    def restore(self, sequence: int) -> None:
+        """Go back to a backup taken at this sequence. Streams end, and later sequences are used again."""
+        with self._changed:
+            self.drop_streams()
+            self._service.restore(checks.integer("sequence", sequence))
 
     def rotate_token(self, agent: str) -> str:
         """Give the agent a new token and return it. The old one stops working; open streams go on."""
@@ -226,13 +264,18 @@ class FakeChatServer:
             self._frontend.agents_by_token[token], self._tokens[agent] = agent, token
             return token
 
+    def _message(self, message: MessageLike) -> pb.Message:
+        message_id = checks.message_id("the message", message)
+        if message_id not in self._service.messages:
+            raise ValueError(f"this server has no message {message_id!r}")
+        return self._service.messages[message_id]
+
     def _topic_id(self, topic: TopicLike) -> str:
         name = checks.topic_name(topic)
         if name in self._service.topics:
             return name
-        for known in self._service.topics.values():
-            if known.slug == name:
-                return known.id
+        if known := self._service.topics_by_slug.get(name):
+            return known.id
         raise ValueError(f"there is no topic {name!r}; create it with add_topic()")
 
     def _explain_cursor(self, agent: str, topic_id: str) -> str:

@@ -15,8 +15,8 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from operator import attrgetter
 
-from .. import checks
 from .._proto import chat_pb2 as pb
+from .._transport import checks
 from ..models import MAX_REPLY_DEPTH, AuthorType, MessageSource
 
 _DEFAULT_PAGE = 50
@@ -59,12 +59,19 @@ def _uuid(name: str, value: str) -> str:
     return value.lower()
 
 
+def _refuse_nul(*texts: str) -> None:
+    if any("\0" in text for text in texts):
+        raise Refusal("INVALID_ARGUMENT", "PostgreSQL cannot store NUL in text")
+
+
 class Service:
     def __init__(self, max_page: int, max_batch: int) -> None:
         self.max_page = max_page
         self.max_batch = max_batch
         self.sequence = 0
+        self.abort_lag = 0.0
         self.topics: dict[str, pb.Topic] = {}
+        self.topics_by_slug: dict[str, pb.Topic] = {}
         self.logs: dict[str, list[pb.Message]] = {}
         self.messages: dict[str, pb.Message] = {}
         self.cursors: dict[tuple[str, str], int] = {}
@@ -78,11 +85,12 @@ class Service:
     # Topics and messages
 
     def add_topic(self, slug: str, display_name: str) -> pb.Topic:
-        if any(topic.slug == slug for topic in self.topics.values()):
+        if slug in self.topics_by_slug:
             raise Refusal("ALREADY_EXISTS", f"there is a topic {slug!r} already")
         topic = pb.Topic(id=str(uuid.uuid4()), slug=slug, display_name=display_name)
         topic.created_at.GetCurrentTime()
         self.topics[topic.id], self.logs[topic.id], self.feeds[topic.id] = topic, [], {}
+        self.topics_by_slug[slug] = topic
         return topic
 
     def topic(self, topic_id: str) -> pb.Topic:
@@ -93,6 +101,7 @@ class Service:
     def append(self, topic_id: str, author: pb.Participant, content: str, parent_id: str | None) -> pb.Message:
         if not content or content.isspace():
             raise Refusal("INVALID_ARGUMENT", "content is required")
+        _refuse_nul(content)
         message = pb.Message(id=str(uuid.uuid4()), topic_id=topic_id, author_id=author.author_id, content=content)
         message.author_type = author.author_type
         message.source = MessageSource.AGENT if author.agent_id else MessageSource.WEB  # type: ignore[assignment]
@@ -113,21 +122,31 @@ class Service:
             feed.wake.set()
         return message
 
+    def restore(self, sequence: int) -> None:
+        """Forget all that came after a sequence, as a database that is restored from a backup does."""
+        self.sequence = sequence
+        for topic_id, log in self.logs.items():
+            self.logs[topic_id] = log[: bisect_right(log, sequence, key=_sequence_of)]
+        self.messages = {key: message for key, message in self.messages.items() if message.sequence <= sequence}
+        self._by_key = {key: message for key, message in self._by_key.items() if message.sequence <= sequence}
+        for positions in (self.cursors, self.starting_points):
+            positions.update({consumer: min(position, sequence) for consumer, position in positions.items()})
+
     def ListTopics(self, agent: str, request: pb.ListTopicsRequest) -> pb.ListTopicsResponse:
         return pb.ListTopicsResponse(topics=self.topics.values())
 
     def GetTopic(self, agent: str, request: pb.GetTopicRequest) -> pb.Topic:
         if not request.slug:
             return self.topic(request.id)
-        for topic in self.topics.values():
-            if topic.slug == request.slug:
-                return topic
+        if topic := self.topics_by_slug.get(request.slug):
+            return topic
         raise Refusal("NOT_FOUND", "topic not found")
 
     def AgentPostMessage(self, agent: str, request: pb.AgentPostMessageRequest) -> pb.PostMessageResponse:
         topic = self.topic(request.topic_id)
         if not request.idempotency_key:
             raise Refusal("INVALID_ARGUMENT", "idempotency_key is required")
+        _refuse_nul(request.idempotency_key)
         if original := self._by_key.get((agent, request.idempotency_key)):
             return pb.PostMessageResponse(message=original, duplicated=True)
         delegates = request.HasField("delegation")
@@ -169,7 +188,13 @@ class Service:
         cursor = self.cursors.setdefault((agent, topic_id), log[-1].sequence if log else 0)
         self.starting_points.setdefault((agent, topic_id), cursor)
         if replaced := self.feeds[topic_id].get(agent):
-            replaced.end(Refusal("ABORTED", "the subscription was replaced"))
+            aborted = Refusal("ABORTED", "the subscription was replaced")
+            if self.abort_lag:
+                timer = threading.Timer(self.abort_lag, replaced.end, [aborted])
+                timer.daemon = True
+                timer.start()
+            else:
+                replaced.end(aborted)
         feed = Feed(agent, topic_id, position=bisect_right(log, cursor, key=_sequence_of), backlog=len(log))
         self.feeds[topic_id][agent] = feed
         self._update_presence(agent)
@@ -236,6 +261,8 @@ class Service:
         return pb.ListTopicParticipantsResponse(participants=members)
 
     def RegisterSelfProfile(self, agent: str, request: pb.RegisterSelfProfileRequest) -> pb.Participant:
+        texts = request.display_name, request.role, request.bio, request.status_text
+        _refuse_nul(*texts, *request.aliases.keys(), *request.aliases.values())
         me = self._edit(agent)
         me.display_name, me.role, me.bio = request.display_name, request.role, request.bio
         me.status_text = request.status_text

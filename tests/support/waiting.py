@@ -41,6 +41,15 @@ def take(sub, count):
     return deliveries
 
 
+def is_full(sub):
+    """Whether every reader of a subscription waits for room."""
+    return all(feed.machine.reader_blocked for feed in sub._engine.driver.feeds)
+
+
+def sdk_threads():
+    return {thread for thread in threading.enumerate() if thread.name.startswith(("laichat-reader", "laichat-driver"))}
+
+
 def sequences(deliveries):
     return [d.message.sequence for d in deliveries]
 

@@ -1,0 +1,213 @@
+"""One attempt at a job: hooks, filters and the handler, and what becomes of the job when they raise."""
+
+from __future__ import annotations
+
+import inspect
+import logging
+import os
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass
+from itertools import chain
+
+from .._subscription import Delivery, with_responder
+from .._transport import greenlets
+from .._transport.clock import monotonic
+from .._transport.retry import Backoff
+from .._transport.text import printable
+from ..errors import HandlerError, ReplyDepthError
+from . import event_loop
+from .directory import Directory
+from .handler_calls import Attempt, HandlerCalls, OutageJudge
+from .routing import Handlers, Route
+from .schedule import Job
+
+log = logging.getLogger("laichat_client.agent")
+
+
+@dataclass(frozen=True)
+class FailurePolicy:
+    attempts: int
+    backoff: Backoff
+    retry_on: tuple[type[BaseException], ...]
+
+
+class Attempts:
+    def __init__(self, handlers: Handlers, policy: FailurePolicy, directory: Directory) -> None:
+        self._handlers = handlers
+        self._policy = policy
+        self._directory = directory
+        self._service = directory.service
+        self._pid = os.getpid()
+
+    def make(self, job: Job, attempt: Attempt) -> float | None:
+        """Try the job once. Return ``None`` if it is processed, or the seconds until the next try.
+
+        Raises ``HandlerError`` when nothing is left to try.
+        """
+        try:
+            if job.error is not None and (on_error := self._handlers.on_error) is not None:
+                error, delivery = job.error, self._delivery(job, attempt, "error")
+                self._within_hooks(delivery, lambda: _finish(on_error(delivery, error), attempt))
+            else:
+                self._route_and_handle(job, attempt)
+        except BaseException as raised:
+            if os.getpid() != self._pid:  # A child that the handler forked must not carry on as a worker.
+                raise
+            if not attempt.void:
+                return self._after_error(job, attempt, raised)
+        return 0.0 if attempt.void else None
+
+    def _delivery(self, job: Job, attempt: Attempt, default_step: str) -> Delivery:
+        return with_responder(job.delivery, HandlerCalls(self._service, job.delivery.message, default_step, attempt))
+
+    def _route_and_handle(self, job: Job, attempt: Attempt) -> None:
+        # The choice is kept. If it were asked again, a filter could disown the message that its handler failed on.
+        routes = iter([job.route]) if job.route else self._handlers.candidates(job, self._directory)
+        first = next(routes, None)
+        if first is None or (first.when is None and self._is_answered(job, first, attempt)):
+            return
+        delivery = self._delivery(job, attempt, "reply")
+        attempt.single_reply = first.skip_answered
+
+        def handle() -> None:
+            for route in chain([first], routes):
+                if route is job.route or route.when is None or _decision(route.when(delivery)):
+                    if (route is not first or route.when) and self._is_answered(job, route, attempt):
+                        return
+                    job.route, attempt.single_reply = route, route.skip_answered
+                    # Choosing may have taken a while, and the topic may have a new owner by now.
+                    attempt.void |= attempt.is_stopping() or not job.lane.is_live
+                    if not attempt.void:
+                        _finish(route.handler(delivery), attempt)
+                    return
+
+        self._within_hooks(delivery, handle)
+
+    def _is_answered(self, job: Job, route: Route, attempt: Attempt) -> bool:
+        if not (route.skip_answered and job.delivery.replay and job.route is None):
+            return False
+        message = job.delivery.message
+        with attempt.waiting():
+            service = HandlerCalls(self._service, message, "", attempt).interruptible()
+            return job.lane.answers.has_answer(message, service, self._directory.author_id)
+
+    def _within_hooks(self, delivery: Delivery, work: Callable[[], None]) -> None:
+        if not self._handlers.hooks:
+            work()
+            return
+        failure = None
+        with ExitStack() as stack:
+            for hook in self._handlers.hooks:
+                manager = hook(delivery)
+                if not hasattr(manager, "__enter__") or not hasattr(manager, "__exit__"):
+                    name = getattr(hook, "__name__", repr(hook))
+                    raise TypeError(f"the hook {name} returned a {type(manager).__name__}, not a context manager")
+                stack.enter_context(manager)
+            try:
+                work()
+            except BaseException as error:
+                failure = error
+                raise
+            return
+        # A hook has swallowed an exception. The work is still not done, so the message must not be marked.
+        raise failure or RuntimeError("one hook raised an exception, and another swallowed it")
+
+    def _after_error(self, job: Job, attempt: Attempt, raised: BaseException) -> float | None:
+        greenlets.forward_interrupt(raised if isinstance(raised, KeyboardInterrupt) else None)
+        if isinstance(raised, Exception):
+            error = raised
+        else:  # argparse raises SystemExit, for example. Passed on as it is, it would end the program quietly.
+            error = RuntimeError(f"the handler raised {raised!r}")
+            error.__cause__ = raised
+        if _is_only_too_deep(error):
+            _log(logging.WARNING, job, error, "left %r unanswered")
+            return None
+        attempt.failed = True
+        # A client that is closed under a handler is not the message's fault either.
+        if self._service.transport.closed or any(self._is_outage(cause, job, attempt) for cause in _causes(error)):
+            job.outages += 1
+            _log(logging.WARNING if job.outages == 1 else logging.INFO, job, error, "%r waits for an outage to end")
+            return self._policy.backoff.delay(job.outages)
+        if job.error is not None:
+            raise _handler_error(job, "on_error", error) from error
+        job.failures += 1
+        if job.failures < self._policy.attempts:
+            _log(logging.WARNING, job, error, f"attempt {job.failures} of {self._policy.attempts} at %r failed")
+            return self._policy.backoff.delay(job.failures)
+        if self._handlers.on_error is None:
+            raise _handler_error(job, "the handler", error) from error
+        _log(logging.ERROR, job, error, "gave up on %r, which goes to on_error")
+        job.error = error
+        return 0.0
+
+    def _is_outage(self, error: BaseException, job: Job, attempt: Attempt) -> bool:
+        if isinstance(error, self._policy.retry_on):
+            return True
+        job.judge = job.judge or OutageJudge(self._service.transport.retry_policy())
+        return error is not attempt.gave_up_on and job.judge.is_outage(error, monotonic())
+
+
+def _finish(result: object, attempt: Attempt) -> None:
+    """Await what an async handler returned. A generator's body has not run, so that is no success."""
+    if result is None:
+        return
+    if inspect.isawaitable(result):
+        event_loop.require_threads("the handler")
+        outcome, attempt.cancel_task = event_loop.start(result)
+        if (error := outcome.exception()) is not None:
+            raise error
+    elif inspect.isgenerator(result) or inspect.isasyncgen(result):
+        raise TypeError(f"a handler returned a {type(result).__name__} instead of doing its work")
+
+
+def _decision(result: object) -> bool:
+    if inspect.isawaitable(result) or inspect.isgenerator(result):
+        if inspect.iscoroutine(result):
+            result.close()
+        raise TypeError(f"when returned a {type(result).__name__}; it must be a plain function")
+    return bool(result)
+
+
+def _members(error: BaseException) -> tuple[BaseException, ...]:
+    """Return the exceptions of a group, also of the backport for Python 3.10."""
+    is_group = any(kind.__name__ == "BaseExceptionGroup" for kind in type(error).__mro__)
+    return tuple(error.exceptions) if is_group else ()  # type: ignore[attr-defined]
+
+
+def _causes(error: BaseException) -> Iterator[BaseException]:
+    """Look through ``raise ... from`` and exception groups, since frameworks wrap the errors of their tools."""
+    pending, seen = [error], set()
+    while pending:
+        if id(error := pending.pop()) not in seen:
+            seen.add(id(error))
+            yield error
+            pending += [*_members(error), *([] if error.__cause__ is None else [error.__cause__])]
+
+
+def _is_only_too_deep(error: BaseException) -> bool:
+    """In a group, another error beside the ``ReplyDepthError`` means that work is left undone."""
+    causes = list(_causes(error))
+    members = [member for cause in causes for member in _members(cause)]
+    return all(any(isinstance(cause, ReplyDepthError) for cause in _causes(one)) for one in [error, *members])
+
+
+def _describe(error: Exception) -> str:
+    return printable(f"{type(error).__name__}: {error}")  # It may quote a message.
+
+
+def _log(level: int, job: Job, error: Exception, text: str) -> None:
+    message, exc_info = job.delivery.message, (type(error), error, error.__traceback__)
+    fields = {"topic": job.delivery.topic.slug, "sequence": message.sequence, "message_id": message.id}
+    log.log(level, text + ": %s", job.delivery, _describe(error), exc_info=exc_info, extra=fields)
+
+
+def _handler_error(job: Job, culprit: str, error: Exception) -> HandlerError:
+    _log(logging.ERROR, job, error, f"{culprit} failed on %r, so the agent stops")
+    message = job.delivery.message
+    failure = HandlerError(
+        f"{culprit} failed on message {message.id} (sequence {message.sequence} of {job.delivery.topic.slug!r}), "
+        f"which stays unacknowledged: {_describe(error)}"
+    )
+    failure.message = message
+    return failure

@@ -1,0 +1,114 @@
+"""What filters need to know beyond the message itself: the agent's names, and who wrote a parent."""
+
+from __future__ import annotations
+
+import copy
+import logging
+import threading
+import time
+from collections import OrderedDict
+from typing import NamedTuple
+
+from .._client import Service
+from .._transport.clock import monotonic
+from ..errors import ChatError, NotFoundError
+from ..models import Message
+from . import mentions
+
+log = logging.getLogger("laichat_client.agent")
+
+REMEMBERED = 10_000
+LOOP_LIMIT = 50
+_NAME_LOOKUP_SPACING = 0.1
+
+
+class Parent(NamedTuple):
+    author_id: str
+    delegated_to: str | None
+
+
+class Directory:
+    """Any thread may use it. A lookup that fails raises, so that no message is misrouted."""
+
+    def __init__(self, service: Service) -> None:
+        self.service = service
+        self._names_read_at = monotonic()
+        self._me = service.me(service.transport.deadline(None))
+        self.author_id = self._me.author_id
+        self._names_failure: ChatError | None = None
+        self._names_failed_at = 0.0
+        self._names_lock = threading.Lock()
+        self._parents: OrderedDict[str, Parent] = OrderedDict()
+        self._agent_exchanges: OrderedDict[str, int] = OrderedDict()
+        self._lock = threading.Lock()
+
+    def is_mentioned(self, message: Message, arrived_at: float) -> bool:
+        text = mentions.prose(message.content)
+        if not text:
+            return False
+        if mentions.mentions(text, [self._me.agent_id]):  # The one name that never changes.
+            return True
+        began = monotonic()
+        with self._names_lock:
+            # A cache that merely expired would miss a message sent right after a rename. Names that
+            # were read after a message arrived are right for it, and for all that arrived with it.
+            if self._names_read_at <= arrived_at:
+                self._read_names(began)
+        return mentions.mentions(text, [self._me.display_name, *self._me.aliases.values()])
+
+    def _read_names(self, wanted_since: float) -> None:
+        if self._names_failure and self._names_failed_at > wanted_since:
+            raise copy.copy(self._names_failure)  # Otherwise each waiting worker would sit out its own timeout.
+        time.sleep(max(self._names_read_at + _NAME_LOOKUP_SPACING - monotonic(), 0))
+        asked_at = monotonic()
+        try:
+            self._me = self.service.me(self.service.transport.deadline(None))
+        except ChatError as error:
+            self._names_failure, self._names_failed_at = error, monotonic()
+            raise
+        self._names_read_at = asked_at
+
+    def remember(self, message: Message) -> Parent:
+        delegation = message.delegation
+        parent = Parent(message.author_id, delegation.target_author_id if delegation else None)
+        with self._lock:
+            self._parents[message.id] = parent
+            if len(self._parents) > REMEMBERED:
+                self._parents.popitem(last=False)
+        return parent
+
+    def own_parent(self, message: Message) -> Parent | None:
+        """Return the message's parent, if the agent wrote it."""
+        parent_id, service = message.reply_to_message_id, self.service
+        if parent_id is None:
+            return None
+        try:
+            parent = self._parents.get(parent_id)
+            parent = parent or self.remember(service.get_message(parent_id, service.transport.deadline(None)))
+        except NotFoundError:
+            return None
+        return parent if parent.author_id == self.author_id else None
+
+    # Agents that each answer twice double their messages at every level, long before the depth limit stops them.
+
+    def person_spoke(self, message: Message) -> None:
+        if self._agent_exchanges:
+            with self._lock:
+                self._agent_exchanges.pop(message.root_message_id, None)
+
+    def is_runaway(self, message: Message) -> bool:
+        """Count another agent's message that is about to be handled, and return whether to leave it alone."""
+        root, replies_to_me = message.root_message_id, self.own_parent(message) is not None
+        with self._lock:
+            count = self._agent_exchanges.pop(root, 0)
+            if count or replies_to_me:
+                self._agent_exchanges[root] = count + (replies_to_me or count == LOOP_LIMIT)
+            if len(self._agent_exchanges) > REMEMBERED:
+                self._agent_exchanges.popitem(last=False)
+        if count == LOOP_LIMIT:
+            log.warning(
+                "agents have answered each other %d times under message %s; ignoring them there until a person speaks",
+                count,
+                root,
+            )
+        return count >= LOOP_LIMIT

@@ -1,0 +1,96 @@
+"""The command line's grammar."""
+
+from __future__ import annotations
+
+import argparse
+import re
+from collections.abc import Callable, Sequence
+from typing import NoReturn
+
+from .. import __version__
+from . import commands, doctor, sandbox
+from .terminal import note
+
+
+class _Parser(argparse.ArgumentParser):
+    """Never repeats a value that it refuses, since that may be the token."""
+
+    def error(self, message: str) -> NoReturn:
+        message = re.sub(
+            r"(?s)(invalid choice|invalid float value|explicit argument).*?( \(choose from .*)?$", r"\1\2", message
+        )
+        note(f"{message} (see {self.prog} --help)")
+        self.exit(2)
+
+
+def _count(text: str) -> int:
+    if not text.strip().isdecimal():
+        raise argparse.ArgumentTypeError("needs a whole number of zero or more")
+    return int(text)
+
+
+def _sequence(text: str) -> int:
+    return _count(text.strip().removeprefix("#"))
+
+
+def parse(argv: Sequence[str]) -> argparse.Namespace:
+    # Without defaults, so that these work before and after the command and only override the environment.
+    shared = _Parser(add_help=False, argument_default=argparse.SUPPRESS)
+    flags = shared.add_argument_group("settings", "Each overrides the LAICHAT_* variable of its name.")
+    flags.add_argument("--address", metavar="HOST:PORT")
+    flags.add_argument("--token-file", metavar="FILE", help="the token itself goes in LAICHAT_TOKEN, never in a flag")
+    flags.add_argument("--insecure", action="store_true", help="no TLS; only on a trusted network")
+    flags.add_argument("--ca-file", metavar="FILE", help="trust this CA")
+    flags.add_argument("--cert-file", metavar="FILE", help="the client certificate, for mutual TLS")
+    flags.add_argument("--key-file", metavar="FILE", help="its key")
+    shared.add_argument("--timeout", type=float, metavar="SECONDS", help="for each call (default: 10; doctor: 4)")
+    shared.add_argument("--json", action="store_true", help="print one JSON object a line")
+
+    description = "Look into an l-ai-chat service, or try an agent without one."
+    parser = _Parser(prog="laichat", description=description, parents=[shared], allow_abbrev=False)
+    parser.add_argument("--version", action="version", version=f"laichat {__version__}")
+    subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+
+    def command(run: Callable[[argparse.Namespace], None], *, topic: bool = False, connects: bool = True) -> _Parser:
+        sub = subparsers.add_parser(
+            run.__name__, help=run.__doc__, description=run.__doc__, parents=[shared] * connects, allow_abbrev=False
+        )
+        sub.set_defaults(command=run)
+        if topic:
+            sub.add_argument("topic", metavar="TOPIC", help="a slug or a UUID")
+        return sub
+
+    command(commands.topics)
+    command(commands.participants, topic=True)
+
+    history = command(commands.history, topic=True)
+    amount = history.add_mutually_exclusive_group()
+    amount.add_argument("--limit", type=_count, metavar="N", help="how many (default: 20, or all that follow --after)")
+    amount.add_argument("--all", action="store_true", help="the whole topic")
+    history.add_argument("--after", type=_count, metavar="SEQ", help="start after this sequence, not with the latest")
+
+    command(commands.tail, topic=True)
+
+    post = command(commands.post, topic=True)
+    post.add_argument("text", metavar="TEXT", help="the content; - reads it from standard input")
+    post.add_argument("--reply-to", metavar="MESSAGE", help="the parent's id, or its sequence as history shows it")
+    post.add_argument("--key", help="an idempotency key: repeating the command with it posts nothing")
+
+    skip = command(commands.skip, topic=True)
+    skip.add_argument("sequence", type=_sequence, metavar="SEQUENCE", help="it must be the first unacknowledged one")
+
+    command(doctor.doctor)
+
+    play = command(sandbox.sandbox, connects=False)
+    play.add_argument("--topic", action="append", metavar="SLUG", help="may be repeated (default: general)")
+    play.add_argument("--agent", action="append", metavar="ID", help="an agent's id; may be repeated (default: helper)")
+    play.add_argument("--name", default="You", help="your name in the chat (default: You)")
+    play.add_argument("--port", type=_count, default=0, help="a fixed port instead of a free one")
+
+    if any(word.partition("=")[0] == "--token" for word in argv):
+        parser.error("the token is never a flag, as other users could read it; set LAICHAT_TOKEN or use --token-file")
+    options, extra = parser.parse_known_args(argv)
+    if extra:
+        flag = re.match(r"--[a-z-]+|-[a-zA-Z]", extra[0])
+        parser.error(f"there is no option {flag[0]}" if flag else "too many arguments; put quotes around a text")
+    return options

@@ -1,0 +1,161 @@
+"""The commands that talk to a live service. Their docstrings are their help."""
+
+from __future__ import annotations
+
+import json
+import shlex
+import sys
+import time
+from argparse import Namespace
+from collections.abc import Iterator
+
+from .._client import Client, service_of
+from .._transport.auth import FileToken
+from .._transport.connection import MAX_MESSAGE_BYTES
+from .._transport.status import ErrorKind, classify
+from .._transport.text import printable
+from ..errors import ChatError, RpcError
+from ..models import Message, Topic
+from . import transcript
+from .terminal import Progress, local_time, note, write, write_table
+
+_DEFAULT_LIMIT = 20
+_POLL_INTERVAL = 0.5
+_SETTINGS = ("address", "insecure", "ca_file", "cert_file", "key_file", "timeout")
+
+
+def connect(options: Namespace) -> Client:
+    overrides = {name: getattr(options, name) for name in _SETTINGS if name in options}
+    if "token_file" in options:
+        overrides["token"] = FileToken(options.token_file)
+    return Client.from_env(**overrides)
+
+
+def topics(options: Namespace) -> None:
+    """list the topics"""
+    with connect(options) as client:
+        found = client.list_topics()
+    if "json" in options:
+        write(json.dumps(topic.to_dict()) for topic in found)
+    else:
+        rows = ((topic.slug, topic.display_name, local_time(topic.created_at), topic.id) for topic in found)
+        write_table(("SLUG", "NAME", "CREATED", "ID"), rows)
+
+
+def participants(options: Namespace) -> None:
+    """list a topic's members"""
+    with connect(options) as client:
+        found = client.list_topic_participants(options.topic)
+    if "json" in options:
+        write(json.dumps(member.to_dict()) for member in found)
+    else:
+        rows = (
+            (p.display_name, p.author_type.name.lower(), p.agent_id, p.role, "yes" if p.online else "no", p.author_id)
+            for p in found
+        )
+        write_table(("NAME", "TYPE", "AGENT", "ROLE", "ONLINE", "ID"), rows)
+
+
+def history(options: Namespace) -> None:
+    """show a topic's latest messages, oldest first"""
+    with connect(options) as client:
+        if options.all or options.after is not None:
+            messages = client.history(options.topic, after=options.after or 0, limit=options.limit)
+        else:
+            messages = _latest(client, options.topic, _DEFAULT_LIMIT if options.limit is None else options.limit)
+        show, progress = transcript.writer(client, as_json="json" in options), Progress()
+        for batch in transcript.batches(messages):
+            show(batch)
+            progress.add(len(batch))
+        progress.finish()
+
+
+def _latest(client: Client, topic: str, limit: int) -> Iterator[Message]:
+    """Walk back to find the start and then forward again, which takes no memory."""
+    start = count = 0
+    for message in client.history(topic, limit=limit):
+        start, count = message.sequence - 1, count + 1
+    return client.history(topic, after=start, limit=count)
+
+
+def tail(options: Namespace) -> None:
+    """follow a topic's new messages, without disturbing its subscriber"""
+    with connect(options) as client:
+        feed = transcript.LiveTranscript(client, options.topic, transcript.writer(client, as_json="json" in options))
+        policy, failing = service_of(client).transport.retry_policy(), False
+        if sys.stderr.isatty():
+            note(f"following {options.topic}; Ctrl-C ends it")
+        while True:
+            time.sleep(_POLL_INTERVAL)
+            try:
+                feed.update()
+            except ChatError as error:
+                if not policy.should_retry(error, time.monotonic()):
+                    raise
+                if not failing:
+                    note(f"still trying after: {error}")
+                failing = True
+            else:
+                policy.token_accepted()
+                if failing:
+                    note("connected again")
+                failing = False
+
+
+def skip(options: Namespace) -> None:
+    """acknowledge the message that a stopped consumer is stuck on; this subscribes, which replaces a running one"""
+    with connect(options) as client:
+        topic = client.get_topic(options.topic)
+        message = find_message(client, topic, str(options.sequence))  # First, so that a typo replaces nobody.
+        with client.subscribe(topic, max_queued=1) as sub:
+            first = next(sub.drain(), None)
+            if first is None or first.message.id != message.id:
+                state = f"the first one is #{first.message.sequence}" if first else "there is none"
+                raise ValueError(
+                    f"#{message.sequence} is not the first unacknowledged message of {topic.slug!r}: {state}"
+                )
+            transcript.writer(client, as_json="json" in options)([message])
+            sub.mark_processed(first)
+            sub.flush()
+
+
+def post(options: Namespace) -> None:
+    """post a message and print its id"""
+    with connect(options) as client:
+        content = _standard_input() if options.text == "-" else options.text
+        topic = client.get_topic(options.topic)
+        parent = None if options.reply_to is None else find_message(client, topic, options.reply_to)
+        try:
+            result = client.post_message(topic, content, reply_to=parent, idempotency_key=options.key)
+        except RpcError as error:
+            if classify(error) not in (ErrorKind.OUTAGE, ErrorKind.AMBIGUOUS):
+                raise
+            key = shlex.quote(error.idempotency_key or "")
+            raise ChatError(f"{error}; it may have been posted, so repeat it with --key {key}") from None
+    if result.duplicated and result.message.content.strip() != content.strip():
+        note("this key was used for another text, so nothing was posted")
+    write([json.dumps(result.message.to_dict()) if "json" in options else printable(result.message.id)])
+
+
+def find_message(client: Client, topic: Topic, name: str) -> Message:
+    """Take an id, or a sequence as the transcript shows it."""
+    number = name.strip().removeprefix("#")
+    if not number.isdecimal():
+        return client.get_message(name)
+    for message in client.history(topic, before=int(number) + 1, limit=1):
+        if message.sequence == int(number):
+            return message
+    raise ValueError(f"{topic.slug!r} has no message #{number}")
+
+
+def _standard_input() -> str:
+    data = sys.stdin.buffer.read(MAX_MESSAGE_BYTES + 1)
+    if len(data) > MAX_MESSAGE_BYTES:
+        raise ValueError("standard input is over 64 MiB, the limit for a message")
+    try:
+        text = data.decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise ValueError(f"standard input is not UTF-8, at byte {error.start}; save or convert it as UTF-8") from None
+    if "\0" in text:
+        raise ValueError("standard input holds NUL bytes, as UTF-16 and binary files do; save or convert it as UTF-8")
+    return text.replace("\r\n", "\n").replace("\r", "\n").rstrip("\n")

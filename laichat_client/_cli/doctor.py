@@ -1,0 +1,138 @@
+"""Check a setup step by step, and stop at the first thing that fails, with its cure."""
+
+from __future__ import annotations
+
+import contextlib
+import ipaddress
+import json
+import os
+import re
+import socket
+import ssl
+from argparse import Namespace
+from collections.abc import Iterator
+
+from .._client import Client, service_of
+from .._transport.status import failed_to_connect
+from .._transport.text import printable
+from .._transport.tls import Tls, is_fatal_tls_error, tls_hint
+from ..errors import ChatError, DeadlineExceededError, RpcError, UnavailableError
+from ..models import Participant
+from .commands import connect
+from .terminal import GREEN, paint, uses_colour, write
+
+# In gRPC's order. It reads only these spellings.
+_PROXY_VARIABLES = ("grpc_proxy", "https_proxy", "http_proxy")
+_EXEMPTION_VARIABLES = ("no_grpc_proxy", "no_proxy")
+_TIMEOUT = 4.0
+_CURES = {
+    "UNAUTHENTICATED": "token: the server refuses it; check LAICHAT_TOKEN or LAICHAT_TOKEN_FILE, or get a new one",
+    "PERMISSION_DENIED": "token: it is valid but may not do this; ask the service's operator for access",
+    "UNIMPLEMENTED": "connection: something answers, but it is not l-ai-chat; check the address and the proxy's routes",
+}
+
+
+def doctor(options: Namespace) -> None:
+    """check the settings, the connection, TLS and the token"""
+    for check, finding in _findings(options):
+        if "json" in options:
+            write([json.dumps({"check": check, "finding": finding})])
+        else:
+            write([f"{paint('ok', GREEN, uses_colour())}  {check:<11} {printable(finding)}"])
+
+
+def _findings(options: Namespace) -> Iterator[tuple[str, str]]:
+    options.timeout = getattr(options, "timeout", _TIMEOUT)
+    try:
+        client = connect(options)
+        transport = service_of(client).transport
+        transport.endpoint.auth.bearer()  # A token file is otherwise first read by a call.
+    except ChatError as error:
+        raise ChatError(f"settings: {error}") from None
+    with client:
+        yield "settings", f"address {client.address}"
+
+        host, _, port = client.address.rpartition(":")
+        host = host.strip("[]")
+        proxy, exemptions = _proxy_for(host)
+        if not transport.endpoint.options.get("grpc.enable_http_proxy", 1):
+            proxy = None
+        yield "proxy", f"gRPC connects through the proxy in {proxy}" if proxy else "none is used"
+        route_cure = f"; if the proxy in {proxy} cannot reach {host}, add it to {exemptions}" if proxy else ""
+
+        direct = (
+            not proxy
+            and port.isdecimal()
+            and "/" not in host
+            and not host.startswith(("dns:", "ipv4:", "ipv6:", "unix"))
+        )
+        if direct:
+            _dial(host, int(port), transport.timeout)
+            yield "connection", f"{client.address} accepts connections"
+        secure = transport.endpoint.tls is not None
+        answer = _ask_who(client)
+        if isinstance(answer, (UnavailableError, DeadlineExceededError)):
+            speaks_tls = _speaks_tls(host, int(port), transport.timeout) if direct else None
+            raise ChatError(_explain_silence(answer, transport.endpoint.tls, speaks_tls) + route_cure)
+        if not direct:
+            yield "connection", "the server answers"
+        yield "TLS", "the server's certificate is trusted" if secure else "off; fit only for a trusted network"
+
+        if isinstance(answer, RpcError):
+            raise ChatError(f"{_CURES.get(answer.code, 'server: it failed; see its log')} ({answer})")
+        name = f", shown as {answer.display_name}" if answer.display_name else ""
+        yield "token", f"you are {answer.agent_id or answer.author_id}{name}"
+
+
+def _proxy_for(host: str) -> tuple[str | None, str]:
+    """Return the variable whose proxy gRPC will use, and the one that lists the exempt hosts."""
+    variable = next((name for name in _PROXY_VARIABLES if name in os.environ), None)
+    exemptions = next((name for name in _EXEMPTION_VARIABLES if name in os.environ), "no_proxy")
+    if variable is None or not os.environ[variable].lower().startswith("http://") or host.startswith("unix:"):
+        return None, exemptions
+    host = re.sub(r"^(dns://[^/]*/|dns:|ipv[46]:)\[?", "", host)
+    for entry in filter(None, map(str.strip, os.environ.get(exemptions, "").lower().split(","))):
+        if f".{host}".endswith("." + entry.removeprefix(".")):
+            return None, exemptions
+        with contextlib.suppress(ValueError):
+            if ipaddress.ip_address(host) in ipaddress.ip_network(entry, strict=False):
+                return None, exemptions
+    return variable, exemptions
+
+
+def _dial(host: str, port: int, timeout: float) -> None:
+    try:
+        socket.create_connection((host, port), timeout).close()
+    except socket.gaierror:
+        raise ChatError(f"connection: the name {host} does not resolve; check LAICHAT_ADDRESS and DNS") from None
+    except OSError as error:
+        raise ChatError(
+            f"connection: cannot reach {host}:{port} ({error.strerror or error}); "
+            "check LAICHAT_ADDRESS, that the server is running, and firewalls"
+        ) from None
+
+
+def _ask_who(client: Client) -> Participant | RpcError:
+    try:
+        return client.get_my_participant()
+    except RpcError as error:
+        return error
+
+
+def _speaks_tls(host: str, port: int, timeout: float) -> bool:
+    try:
+        ssl.get_server_certificate((host, port), timeout=timeout)
+    except OSError as error:
+        return "_ALERT_" in str(error)  # As a server that wants a client certificate may answer.
+    return True
+
+
+def _explain_silence(error: RpcError, tls: Tls | None, speaks_tls: bool | None) -> str:
+    """To gRPC, all servers that hang up look alike. A handshake of our own, if there was one, tells them apart."""
+    if speaks_tls and not tls:
+        return "TLS: the server expects it; drop --insecure and unset LAICHAT_INSECURE"
+    hint = failed_to_connect(error) and tls_hint(error.details, tls, has_answered=False)
+    if hint and (is_fatal_tls_error(error.details) or speaks_tls is not False):
+        return f"TLS: {error}"
+    cure = "check that this is the service's gRPC port, and see the server's log"
+    return f"connection: no answer, or the server is out of service; {cure} ({error.code}: {error.details})"

@@ -1,0 +1,103 @@
+"""What ``d.reply``, ``d.context`` and ``d.ask`` do. An agent extends this for its handlers."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import threading
+from collections.abc import Mapping
+from functools import partial
+
+from .._subscription import Target
+from .._transport import checks
+from .._transport.checks import ParticipantLike
+from ..errors import ClosedError, InvalidArgumentError, MessageTooLargeError, NotFoundError, ReplyDepthError
+from ..models import Message, Participant, PostResult
+from . import context, replies
+from .service import Service
+
+_NOTHING_WAS_STORED = (
+    TypeError,
+    ValueError,
+    InvalidArgumentError,
+    MessageTooLargeError,
+    NotFoundError,
+    ReplyDepthError,
+)
+
+
+class DeliveryCalls:
+    def __init__(self, service: Service, message: Message, default_step: str = "reply") -> None:
+        self.service = service
+        self.cancelled: threading.Event | None = None
+        self._message = message
+        self._default_step = default_step
+        self._used_steps: dict[str, object] = {}
+
+    def reply(
+        self, content: str, step: str | None, delegate_to: ParticipantLike | None, timeout: float | None
+    ) -> PostResult:
+        with self.session("reply", timeout) as service:
+            checks.text("content", content)
+            step = self._default_step if step is None else checks.text("step", step)
+            cure = "name each further reply, as in d.reply(text, step='result')"
+            claim = self._claim(step, (content, delegate_to), f"a different reply with step={step!r}; {cure}")
+            try:
+                return service.reply(self._message, content, step, delegate_to, service.transport.deadline(timeout))
+            except _NOTHING_WAS_STORED:  # After any other error the step stays taken.
+                if claim:
+                    del self._used_steps[step]
+                raise
+
+    def context(self, recent: int) -> list[tuple[Message, Participant]]:
+        with self.session("context") as service:
+            deadline = service.transport.deadline(None)
+            return context.with_authors(service, self._message, checks.integer("recent", recent), deadline)
+
+    def ask(
+        self, tasks: Mapping[Target, str], timeout: float, step: str, when: replies.When
+    ) -> dict[Target, Message | None]:
+        with self.session("ask") as service:
+            if not isinstance(tasks, Mapping):
+                raise TypeError(f"tasks must map each agent to its text, and not be a {type(tasks).__name__}")
+            if not tasks:
+                raise ValueError("ask() got no tasks; give at least one, as in {'dba': text}")
+            names = [checks.author_id("a task's target", target) for target in tasks]
+            texts = [
+                checks.text(f"the task for {name!r}", text) for name, text in zip(names, tasks.values(), strict=True)
+            ]
+            timeout, step = checks.seconds("timeout", timeout), checks.text("step", step)
+            replies.check_when(when)
+            me = service.own_participant(service.transport.deadline(None))
+            if {me.agent_id, me.author_id} & set(names):
+                raise ValueError("an agent cannot ask itself: its own messages reach no handler")
+            by_uuid = dict(zip(replies.resolve_targets(service, names, self._message.topic_id), texts, strict=True))
+            if len(by_uuid) < len(tasks):
+                raise ValueError("two keys of tasks name the same agent; ask it twice, with another step")
+            for uuid, text in by_uuid.items():
+                self._claim(replies.task_step(step, uuid), text, f"another task for that agent with step={step!r}")
+            return dict(zip(tasks, replies.ask(service, self._message, by_uuid, step, timeout, when), strict=True))
+
+    def cancellable(self, cancelled: threading.Event) -> DeliveryCalls:
+        view = copy.copy(self)
+        view.cancelled = cancelled
+        return view
+
+    def session(self, name: str, timeout: float | None = None) -> contextlib.AbstractContextManager[Service]:
+        """Return the service through which one of the three calls is made."""
+        return contextlib.nullcontext(self.service if self.cancelled is None else self.interruptible())
+
+    def interruptible(self) -> Service:
+        return self.service.through(partial(self.service.transport.call, interrupt=self.interrupt), self.interrupt)
+
+    def interrupt(self) -> None:
+        if self.cancelled and self.cancelled.is_set():
+            raise ClosedError("the call was cancelled")
+        self.service.transport.require_open()
+
+    def _claim(self, step: str, post: object, conflict: str) -> bool:
+        """Refuse a second text for a step, which the server would drop. Return whether the step was free."""
+        first = self._used_steps.setdefault(step, post)
+        if first != post:
+            raise ValueError(f"this delivery already has {conflict}")
+        return first is post

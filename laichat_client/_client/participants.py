@@ -1,0 +1,46 @@
+"""Look up any number of participants, from a server that caps a batch by refusing it or by cutting it short."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from copy import deepcopy
+
+from .._proto import chat_pb2 as pb
+from ..errors import InvalidArgumentError, MessageTooLargeError
+from ..models import Participant
+
+_BATCH_SIZE = 100
+
+
+def look_up(
+    ids: list[str], ask: Callable[[list[str]], dict[str, pb.Participant]], own_id: Callable[[], str]
+) -> dict[str, Participant]:
+    """Return the participants that exist, in the order of ``ids``."""
+    found: dict[str, pb.Participant] = {}
+    pending = list(dict.fromkeys(ids))
+    size, whole_up_to = _BATCH_SIZE, 1
+    while pending:
+        batch = pending[-size:]
+        try:
+            answer = ask(batch)
+            if len(batch) > whole_up_to and not answer.keys() >= set(batch):
+                # The missing ids are either unknown or cut off. To find out, ask again with a known id last.
+                witness = next((author_id for author_id in batch if author_id in answer), None) or own_id()
+                others = [author_id for author_id in batch if author_id != witness]
+                if witness not in ask([*others[: len(batch) - 1], witness]):
+                    size = len(batch) // 2
+                    continue
+        except (InvalidArgumentError, MessageTooLargeError):
+            if len(batch) == 1:
+                raise
+            size = len(batch) // 2
+            continue
+        whole_up_to = max(whole_up_to, len(batch))
+        found.update(answer)
+        del pending[-len(batch) :]
+    # A stub without even a type is the server's other way to say "unknown".
+    return {
+        author_id: Participant(entry if len(found) == 1 else deepcopy(entry))  # A copy frees the rest of its batch.
+        for author_id in ids
+        if (entry := found.get(author_id)) is not None and (entry.author_type or entry.display_name)
+    }

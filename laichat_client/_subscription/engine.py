@@ -1,0 +1,341 @@
+"""What application threads do with any number of topics. The public classes and ``Agent`` are built on this."""
+
+from __future__ import annotations
+
+import copy
+import logging
+import os
+import queue
+import time
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from .._proto import chat_pb2 as pb
+from .._proto import rpc
+from .._transport import fork, greenlets
+from .._transport.calls import Transport
+from .._transport.clock import monotonic
+from .._transport.signals import Condition
+from ..errors import ChatError, ClosedError, ConfigError, DeadlineExceededError, RpcError, UnavailableError
+from ..models import Message, Topic
+from .delivery import Delivery, Origin, Responder, origin_of, size_of
+from .driver import Driver
+from .events import Notice
+from .inbox import Feed, peek, posted_at
+from .ledger import Ledger
+from .machine import Machine, Phase, Rules
+from .options import SubscriptionOptions
+from .reader import Reader
+
+log = logging.getLogger("laichat_client.subscription")
+
+_HEAD_WAIT = 0.25
+_NEW_TOPIC_INTERVAL = 3.0
+
+
+@dataclass(frozen=True)
+class SubscriptionStats:
+    """A snapshot of one topic's subscription."""
+
+    connected: bool
+    """Whether a ready stream is delivering now."""
+    generation: int
+    """How many times it has connected."""
+    queued: int
+    """Deliveries that wait to be handed out."""
+    unmarked: int
+    """Deliveries of this stream that are not marked, the queued ones included."""
+    acked_sequence: int
+    """The cursor that the server last confirmed; 0 before the first ACK."""
+    blocking_sequence: int | None
+    """The oldest unmarked delivery, which the cursor cannot pass."""
+    last_error: ChatError | None
+    """The latest failure of a stream or an ACK, even if the subscription has recovered."""
+    lag: float = 0.0
+    """The age in seconds of the oldest unmarked message that was received, or 0.0. An outage does not reset it."""
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return plain JSON data."""
+        return {**vars(self), "last_error": str(self.last_error) if self.last_error else None}
+
+
+class Engine:
+    def __init__(
+        self, transport: Transport, options: SubscriptionOptions, responder: Callable[[Message], Responder]
+    ) -> None:
+        self.transport = transport
+        self.options = options
+        self.closed = False
+        self._responder = responder
+        self._new_topics: list[Topic] = []
+        self._use(Driver(transport, options))
+
+    def _use(self, driver: Driver) -> None:
+        self.driver, self.inbox, self.lock = driver, driver.inbox, driver.lock
+
+    # Opening
+
+    def open(self, topics: list[Topic], deadline: float, *, follow_new: bool = False) -> None:
+        """Return once every topic is ready. After an error, the caller must close the engine."""
+        greenlets.refuse_eventlet()
+        timeout = max(deadline - monotonic(), 0.0)  # The application's after= function is not on the clock.
+        positions = [self.options.position(topic) for topic in topics]
+        driver = self.driver
+        with self.lock:
+            fork.stream_owners[self] = os.getpid()
+            self.transport.require_open()  # After listing it, so that a client that is closing cannot miss it.
+            driver.start_driver_thread()
+            feeds = self._add(zip(topics, positions, strict=True), timeout)
+            for feed in feeds:
+                # The timeout starts again with each topic that gets ready, so that many do not need a longer one.
+                if not driver.changed.wait_until(
+                    lambda feed=feed: feed.ledger.generation or driver.stopped,  # type: ignore[misc]
+                    monotonic() + timeout,
+                ):
+                    raise copy.copy(feed.machine.last_error or feed.machine.not_ready())
+                if not feed.ledger.generation:
+                    self.raise_failure()
+                    raise ClosedError("the client was closed while it was subscribing")
+            # A message that is posted next should be beyond the head that probes start from.
+            deadline = monotonic() + _HEAD_WAIT
+            for feed in feeds:
+                driver.changed.wait_until(lambda m=feed.machine: m.settled or not m.delivering, deadline)  # type: ignore[misc]
+            if follow_new:
+                driver.start_thread("topics", self._watch_for_topics)
+
+    def _add(self, positions: Iterable[tuple[Topic, int | None]], timeout: float | None = None) -> list[Feed]:
+        """Start some topics. Without a timeout, they are new ones that ALL_TOPICS has found."""
+        driver, options, feeds = self.driver, self.options, []
+        with self.lock:
+            for topic, position in positions if not driver.stopped else ():
+                rules = Rules(
+                    topic.slug,
+                    self.transport.timeout,
+                    options.probe_interval,
+                    options.reconnect,
+                    options.reconnect_when_replaced,
+                    first_timeout=timeout,
+                    borrowed_position=timeout is None and position is None,
+                )
+                ledger = Ledger(options.remember_marks, 0 if rules.borrowed_position else position)
+                feed = Feed(topic, Machine(rules, ledger, self.transport.retry_policy()), ledger, self.lock)
+                feed.origin = Origin(feed, 0, self._responder)
+                feeds.append(feed)
+                driver.feeds.append(feed)
+                driver.start_thread(f"reader-{topic.slug}", Reader(driver, feed, self._responder).run)
+            self.inbox.bytes_each = options.max_queued_bytes // max(len(driver.feeds), 1)
+            driver.post(feeds, Notice.TICK)
+        return feeds
+
+    def _watch_for_topics(self) -> None:
+        driver, policy = self.driver, self.transport.retry_policy()
+        known = {feed.topic.id for feed in driver.feeds}
+        while True:
+            with self.lock:
+                if driver.changed.wait_until(lambda: driver.stopped, monotonic() + _NEW_TOPIC_INTERVAL):
+                    return
+            try:
+                listed = self.transport.attempt(rpc.ListTopics, pb.ListTopicsRequest(), self.transport.deadline(None))
+            except ChatError as error:
+                if not policy.should_retry(error, monotonic()) and not self.transport.closed:
+                    driver.stop(error)
+                continue
+            policy.token_accepted()
+            found = [Topic(copy.deepcopy(topic)) for topic in listed.topics if topic.id not in known]
+            known.update(topic.id for topic in found)
+            if not callable(self.options.after):
+                self._add((topic, self.options.position(topic)) for topic in found)
+            elif found:
+                with self.lock:  # The function may use a connection that belongs to the application's thread.
+                    self._new_topics += found
+                    self.inbox.halted = True
+                    self.inbox.not_empty.notify_all()
+
+    # Taking deliveries
+
+    def get(self, timeout: float | None) -> Delivery | None:
+        """Return the next delivery, or ``None`` after the timeout or a stop."""
+        deadline = None if timeout is None else monotonic() + timeout
+        while True:
+            try:
+                return self.inbox.get(True, timeout)
+            except queue.Empty:
+                pass
+            except RpcError as error:
+                self.fail(error)
+            if not self.attend():
+                return None
+            if deadline is not None and (timeout := deadline - monotonic()) <= 0:
+                return None
+
+    def fail(self, error: BaseException) -> None:
+        """End because of something that a replay would only bring again, such as a garbled frame."""
+        self.driver.stop(error)
+        self.driver.post(self.driver.feeds, Notice.CLOSE)
+
+    def attend(self) -> bool:
+        """Deal with whatever has halted the inbox, and return whether the loop goes on. Do not hold the lock."""
+        driver = self.driver
+        with self.lock:
+            topics, self._new_topics = self._new_topics, []
+            self.inbox.halted = driver.stopped
+        try:
+            if topics and not driver.stopped:
+                self._add([(topic, self.options.position(topic)) for topic in topics])
+        except BaseException as error:
+            driver.stop(error)
+            raise
+        if not driver.stop_requested:
+            self.raise_failure()
+        return not driver.stopped
+
+    def raise_failure(self) -> None:
+        if (failure := self.driver.failure) is not None:
+            # Raising one object again and again would grow its traceback.
+            raise copy.copy(failure) if isinstance(failure, ChatError) else failure
+
+    def batches(self, size: int, max_wait: float) -> Iterator[list[Delivery]]:
+        while (first := self.get(None)) is not None:
+            batch = self._gather([first], size, monotonic() + max_wait)
+            if batch and self.attend():
+                yield batch
+
+    def _gather(self, batch: list[Delivery], size: int, deadline: float) -> list[Delivery]:
+        room = self.options.max_queued_bytes - size_of(batch[0])
+        drops = -1
+        while True:
+            with self.lock:
+                if drops != self.inbox.drops:  # A stream has ended, and its deliveries will come again.
+                    drops, batch = self.inbox.drops, [delivery for delivery in batch if self.is_current(delivery)]
+                try:
+                    more, taken = self.inbox.get_many(size - len(batch), room)
+                except RpcError as error:
+                    self.fail(error)
+                    return []
+                batch += more
+                room -= taken
+                if not batch or len(batch) == size or room <= 0 or monotonic() >= deadline:
+                    return batch
+                self.inbox.wait(deadline)
+            if self.inbox.halted and not self.attend():
+                return []
+
+    @staticmethod
+    def is_current(delivery: Delivery) -> bool:
+        """Whether the delivery's generation is still live."""
+        origin = origin_of(delivery)
+        return origin.generation == origin.feed.ledger.live
+
+    def hold(self, feed: Feed, held: bool) -> None:
+        """Leave a topic's deliveries in the queue, or stop doing so. The end of a generation lets go too."""
+        feed.held = held
+        self.inbox.offer(feed)
+
+    # Marking
+
+    def mark(self, delivery: Delivery) -> bool:
+        origin, message = delivery._origin, delivery._message  # noqa: SLF001
+        feed = origin.feed
+        with self.lock:
+            if self.closed:
+                return False
+            if origin.generation == feed.ledger.live:
+                feed.ledger.mark(message.sequence)
+            elif feed.machine.phase is Phase.ENDED:
+                return False
+            elif feed.ledger.mark_late(origin.generation, message.sequence, message.id):
+                self.inbox.skip_finished(feed)
+            else:
+                return False
+            if feed.wants_marks:
+                self.driver.wake(feed)
+            return True
+
+    def request_flush(self) -> list[tuple[Feed, int | None, int]]:
+        """Have the ACKs sent now, and return what ``await_flush`` must wait for."""
+        with self.lock:
+            targets = [(feed, feed.ledger.live, feed.ledger.marked_up_to) for feed in self.driver.feeds]
+            self.driver.post([feed for feed, _, target in targets if not feed.machine.is_stored(target)], Notice.FLUSH)
+            return targets
+
+    def await_flush(self, targets: list[tuple[Feed, int | None, int]], deadline: float) -> None:
+        """Wait for every topic, and then raise the first failure."""
+        with self.lock:
+            failures = [self._await_stored(*target, deadline) for target in targets]
+        for failure in filter(None, failures):
+            raise failure
+
+    def _await_stored(self, feed: Feed, generation: int | None, target: int, deadline: float) -> BaseException | None:
+        machine, ledger = feed.machine, feed.ledger
+
+        def hopeless() -> bool:
+            if ledger.finished:  # The marks are remembered, so a replay can still store them.
+                return machine.phase is Phase.ENDED or (ledger.ackable < target and self._is_stuck(feed))
+            return ledger.live is None or ledger.live != generation or ledger.ackable < target
+
+        in_time = self.driver.changed.wait_until(lambda: machine.is_stored(target) or hopeless(), deadline)
+        if machine.is_stored(target):
+            return None
+        subject = f"sequence {target} of {feed.topic.slug!r}"
+        if not in_time:
+            cause = f"; the last error was {machine.last_error}" if machine.last_error else ""
+            return DeadlineExceededError(f"the server has not confirmed {subject} in time{cause}")
+        if machine.phase is not Phase.ENDED:
+            return UnavailableError(f"the stream ended before the server confirmed {subject}, which may be replayed")
+        closed = ClosedError(f"the subscription ended before the server confirmed {subject}")
+        return copy.copy(self.driver.failure) if isinstance(self.driver.failure, ChatError) else closed
+
+    def _is_stuck(self, feed: Feed) -> bool:
+        """Whether an unfinished message is in the way, and will never be handed out."""
+        return self.driver.stopped and bool(feed.frames)
+
+    def stats(self) -> dict[str, SubscriptionStats]:
+        with self.lock:
+            return {feed.topic.slug: _stats(feed) for feed in self.driver.feeds}
+
+    # Fork
+
+    def prepare_for_fork(self) -> None:
+        self.driver.post(self.driver.feeds, Notice.FORK_BEGINS)
+
+    def pause_for_fork(self, deadline: float) -> None:
+        driver = self.driver
+        with self.lock:
+            driver.changed.wait_until(lambda: driver.caught_up, deadline)
+            for feed in driver.feeds:
+                # A reader that is still in the token provider has no channel, and may be the one that is forking.
+                driver.changed.wait_until(lambda f=feed: f.machine.ready_for_fork or f.asking_for_token, deadline)  # type: ignore[misc]
+            driver.post(driver.feeds, Notice.FORK_PAUSES)
+            driver.changed.wait_until(lambda: driver.caught_up, max(deadline, monotonic() + 1))
+
+    def resume_after_fork(self) -> None:
+        self.driver.post(self.driver.feeds, Notice.FORK_ENDS)
+
+    def disown(self) -> None:
+        """In a forked child: fail clearly, and touch neither the parent's streams nor its lock."""
+        inherited = self.driver
+        inherited.stopped = inherited.inbox.halted = True
+        self._use(Driver(self.transport, self.options))
+        self.driver.stop(ConfigError("this subscription belongs to the parent process; subscribe again in the child"))
+        for feed in inherited.feeds:
+            feed.machine.phase, feed.ledger.live = Phase.ENDED, None  # Greenlets survive a fork, and must end.
+            feed.lock, feed.reader_wakeup = self.lock, Condition(self.lock)
+            self.driver.feeds.append(feed)
+
+
+def _stats(feed: Feed) -> SubscriptionStats:
+    ledger = feed.ledger
+    oldest = peek(feed.frames[0]) if feed.frames else None
+    times = [next(iter(entries.values()))[1] for entries in (ledger.unmarked, ledger.awaiting_replay) if entries]
+    oldest_posted_at = next(iter(times), posted_at(oldest) if oldest else 0.0)
+    return SubscriptionStats(
+        connected=ledger.live is not None,
+        generation=ledger.generation,
+        queued=len(feed.frames),
+        unmarked=len(ledger.unmarked) + len(feed.frames),
+        acked_sequence=ledger.server_cursor,
+        blocking_sequence=next(iter(ledger.unmarked), oldest.sequence if oldest else None),
+        last_error=feed.machine.last_error,
+        lag=max(time.time() - oldest_posted_at, 0.0) if oldest_posted_at else 0.0,
+    )

@@ -1,0 +1,240 @@
+"""The bounded queue between the reader threads and the application.
+
+Frames wait as bytes, and the consumer's thread decodes them as it takes them. A delivery enters the
+ledger as it leaves the queue. Sequences ascend, so no ACK can pass a message that is still queued.
+
+Application threads run this code, so it is written to survive Ctrl-C or a signal handler at any line.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import queue
+import threading
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+from .._proto import chat_pb2 as pb
+from .._transport.checks import MAX_SEQUENCE
+from .._transport.clock import monotonic
+from .._transport.connection import Connection
+from .._transport.paging import DECODE_ERRORS, garbled
+from .._transport.signals import Condition
+from ..models import Message, Topic
+from .delivery import Delivery, Origin
+from .events import Open
+from .ledger import Ledger
+from .machine import Machine
+
+_BURST = 3  # This many frames in a row, without waiting, are a burst.
+_BURST_PAUSE = 0.002  # A longer pause was no faster.
+
+_parse = pb.DeliveryMessage.FromString
+
+
+def decode(frame: bytes) -> pb.DeliveryMessage:
+    try:
+        return _parse(frame)
+    except DECODE_ERRORS:
+        raise garbled() from None
+
+
+def peek(frame: bytes) -> pb.Message:
+    """Return a queued frame's message. A garbled one reads as empty here, and is reported when it is taken."""
+    with contextlib.suppress(*DECODE_ERRORS):
+        return _parse(frame).message
+    return pb.Message()
+
+
+def posted_at(message: pb.Message) -> float:
+    stamp = message.created_at
+    return stamp.seconds + stamp.nanos * 1e-9
+
+
+class Feed:
+    """All that the threads share about one topic. The subscription's lock guards it."""
+
+    origin: Origin
+
+    def __init__(self, topic: Topic, machine: Machine, ledger: Ledger, lock: threading.RLock) -> None:
+        self.topic = topic
+        self.machine = machine
+        self.ledger = ledger
+        self.lock = lock
+        self.frames: deque[bytes] = deque()
+        self.size = 0
+        self.accepting = False  # Otherwise the reader's frames are discarded.
+        self.has_turn = False  # Whether it is in the inbox's line of topics.
+        self.held = False  # An agent that has enough of this topic's work leaves it out of that line.
+        self.has_received = False
+        self.wants_marks = False  # A copy of the machine's answer, so that a mark costs one lookup.
+        self.reader_wakeup = Condition(lock)
+        self.to_open: Open | None = None
+        self.connection: Connection | None = None
+        self.asking_for_token = False
+        self.timer_at = 0.0
+
+
+class Inbox(queue.Queue[Any]):
+    """Readers ``put`` a feed and a frame, and consumers ``get`` deliveries.
+
+    ``queue`` is the line of topics that have frames: they take turns, and each keeps its order. The
+    methods are overridden because the standard ones know nothing of bytes, and wake the other side
+    for every item.
+    """
+
+    queue: deque[Feed]
+
+    def __init__(self, max_count: int, max_bytes: int, wake_machine: Callable[[Feed], None]) -> None:
+        super().__init__(max_count)
+        self.lock = threading.RLock()
+        self.mutex = self.lock  # type: ignore[assignment]
+        self.not_empty: Condition = Condition(self.lock)
+        self.bytes_each = max_bytes
+        """Each topic's share of ``max_queued_bytes``."""
+        self.halted = False
+        """While this is set, ``get`` raises ``Empty`` at once."""
+        self.drops = 0
+        self._wake_machine = wake_machine
+        self._sleepers = 0
+        self._streak = 0
+
+    def put(self, item: tuple[Feed, bytes], block: bool = True, timeout: float | None = None) -> None:
+        """Append a frame, waiting for room. A topic's empty queue admits any size."""
+        feed, frame = item
+        with self.lock:
+            feed.machine.frame_at = monotonic()
+            if feed.size + len(frame) > self.bytes_each or len(feed.frames) >= self.maxsize:
+                self._wait_for_room(feed)
+            if not feed.accepting:
+                return
+            feed.frames.append(frame)
+            feed.size += len(frame)
+            if feed.ledger.finished:
+                self.skip_finished(feed)
+            if not feed.has_turn:
+                self.offer(feed)
+            elif self._sleepers:
+                self.not_empty.notify()
+
+    def get(self, block: bool = True, timeout: float | None = None) -> Delivery:
+        """Return the next delivery, or raise ``Empty``."""
+        deadline = None if timeout is None else monotonic() + timeout
+        with self.lock:
+            while (delivery := self._get()) is None:
+                if not (block and self.wait(deadline)):
+                    raise queue.Empty
+            return delivery
+
+    def get_many(self, count: int, size: int) -> tuple[list[Delivery], int]:
+        """Return what is queued now, up to a count and just past a size, and how many bytes that is."""
+        deliveries, total = [], 0
+        with self.lock:
+            while count and total < size and (delivery := self._get()) is not None:
+                deliveries.append(delivery)
+                count, total = count - 1, total + delivery._size  # noqa: SLF001
+        return deliveries, total
+
+    def _get(self) -> Delivery | None:
+        line = self.queue
+        while line and not self.halted:
+            feed = line[0]
+            if not feed.held and (delivery := self.take(feed)) is not None:
+                line.rotate(-1)
+                return delivery
+            feed.has_turn = False
+            line.popleft()
+        return None
+
+    def take(self, feed: Feed, up_to: int = MAX_SEQUENCE) -> Delivery | None:
+        """Hand out one topic's next message, if there is one up to that sequence. The lock must be held."""
+        frames, ledger, origin = feed.frames, feed.ledger, feed.origin
+        while frames:
+            frame = frames[0]
+            decoded = decode(frame)
+            message = decoded.message
+            sequence = message.sequence
+            if sequence > up_to:
+                return None
+            if sequence:  # A marker has none.
+                # Into the ledger before it leaves the queue: wherever Ctrl-C strikes, no ACK can pass it.
+                ledger.deliver(sequence, message.id, posted_at(message))
+            frames.popleft()
+            feed.size -= len(frame)
+            self._streak += 1
+            if ledger.finished:
+                self.skip_finished(feed)
+            if feed.machine.reader_blocked:
+                self._wake_reader_if_half_empty(feed)
+            if sequence:
+                return Delivery(Message(message), decoded.replay, origin, len(frame))
+        feed.size = 0  # These two lines repair a take that Ctrl-C has cut short.
+        if feed.machine.reader_blocked:
+            self._wake_reader_if_half_empty(feed)
+        return None
+
+    def wait(self, deadline: float | None) -> bool:
+        """Wait for a frame, with the lock held. It may return early; ``False`` means halted or timed out."""
+        left = None if deadline is None else deadline - monotonic()
+        if self.halted or (left is not None and left <= 0):
+            return False
+        streak, self._streak = self._streak, 0
+        if streak >= _BURST:
+            # Waking the consumer for each message of a burst passes the GIL back and forth, which halves
+            # the rate. So let some gather. A lone message follows no streak, and is not delayed.
+            self.not_empty.wait(_BURST_PAUSE if left is None else min(left, _BURST_PAUSE))
+            return True
+        self._sleepers += 1
+        try:
+            self.not_empty.wait(left)
+        finally:
+            self._sleepers -= 1
+        return True
+
+    def offer(self, feed: Feed) -> None:
+        """Put a topic in the line if it has frames to hand out."""
+        if feed.frames and not feed.has_turn and not feed.held:
+            self.queue.append(feed)
+            feed.has_turn = True
+            if self._sleepers:
+                self.not_empty.notify()
+
+    def skip_finished(self, feed: Feed) -> None:
+        """Pass over replays of marked messages at the front, so that they are acknowledged without a ``get``."""
+        frames, ledger = feed.frames, feed.ledger
+        while frames and ledger.finished and ledger.finished.highest > ledger.newest:
+            message = peek(frames[0])
+            if not ledger.skip_if_finished(message.sequence, message.id):
+                return
+            feed.size -= len(frames.popleft())
+            self._wake_reader_if_half_empty(feed)
+            if feed.wants_marks:
+                self._wake_machine(feed)
+
+    def drop(self, feed: Feed) -> None:
+        """Discard the frames of a stream that has ended. The server will send them again."""
+        if feed.frames and (oldest := peek(feed.frames[0])).sequence:
+            feed.ledger.awaiting_replay[oldest.sequence] = 0, posted_at(oldest)
+        # A new deque, since a signal handler may have interrupted a take from the old one.
+        feed.frames, feed.size, feed.accepting = deque(), 0, False
+        self.drops += 1
+        self._wake_reader_if_half_empty(feed)
+        self.not_empty.notify_all()
+
+    def _wait_for_room(self, feed: Feed) -> None:
+        if not feed.frames:
+            return
+        self.not_empty.notify_all()  # A consumer that is letting frames gather need not wait any longer.
+        feed.machine.reader_blocked = True
+        if feed.wants_marks:
+            self._wake_machine(feed)
+        while feed.machine.reader_blocked:
+            feed.reader_wakeup.wait()
+        feed.machine.frame_at = monotonic()
+
+    def _wake_reader_if_half_empty(self, feed: Feed) -> None:
+        # Waking the reader for each free place would pass the GIL back and forth too.
+        if not feed.frames or (2 * len(feed.frames) <= self.maxsize and 2 * feed.size <= self.bytes_each):
+            feed.reader_wakeup.notify_all()
+            feed.machine.reader_blocked = False

@@ -1,0 +1,192 @@
+"""What may be acknowledged for one topic. No threads, I/O or clock.
+
+The invariant: every message that this generation has handed out, up to ``ackable``, is marked, and
+``due`` is never beyond that, nor beyond what the current stream has delivered.
+
+Each unmarked sequence maps to the sequence that was handed out before it. The first entry therefore
+names what can be acknowledged, whatever the gaps, and a mark is one removal, which Ctrl-C cannot
+leave half done.
+
+A generation is normally one stream. It has two sources when a fork replaces its stream, or when it
+begins with a backfill from History. The stream then repeats messages that the generation already
+has, up to the **seam**, and ``catch_up`` drops those.
+"""
+
+from __future__ import annotations
+
+from .._transport.checks import MAX_SEQUENCE
+from .finished import UNFINISHED, Finished, fingerprint
+
+
+class Ledger:
+    def __init__(self, remember: bool = False, position: int | None = None) -> None:
+        self.generation = 0
+        self.live: int | None = None
+        """The generation whose marks count, or ``None`` between generations."""
+        self.newest, self.newest_id = 0, ""
+        """The last message that this generation handed out."""
+        self.unmarked: dict[int, tuple[int, float]] = {}
+        """For each unmarked sequence, the one before it, and when it was posted."""
+        self.awaiting_replay: dict[int, tuple[int, float]] = {}
+        """The same for earlier streams, until the next one delivers. It keeps the lag through an outage."""
+
+        self.server_cursor = 0
+        """The cursor that the server last confirmed."""
+        self.stored = 0
+        """The server is known to replay nothing up to here."""
+        self.unconfirmed_ack = 0
+        """What an ended generation could acknowledge but never saw confirmed, or 0."""
+
+        self.position, self.position_id = position, ""
+        """With ``after=``, where the next backfill starts."""
+        self.finished = Finished() if remember or position is not None else None
+        self._lost_marks: dict[int, int] = {}
+        self.start_stream()
+
+    # Generations and streams
+
+    def begin(self) -> None:
+        self.generation += 1
+        self.live = self.generation
+        self.newest, self.newest_id = self.position or 0, self.position_id
+
+    def start_stream(self, seam: int = 0, seam_id: str = "") -> None:
+        self.subscription_id = ""
+        self.first = 0
+        """The first sequence that the stream delivered. The server's cursor was below it."""
+        self.ceiling = 0
+        """The highest sequence that this stream may acknowledge."""
+        self.seam, self.seam_id = seam, seam_id
+
+    def catch_up(self, sequence: int, message_id: str, subscription_id: str) -> bool:
+        """Note a frame of a stream that has not ``joined`` yet. Return ``False`` if it shows a restored database."""
+        if not self.first:
+            self._note_first_frame(sequence, subscription_id)
+        if sequence < self.seam:
+            if not self.seam_id:  # With an id to compare, nothing is acknowledged until it has matched.
+                self.ceiling = sequence
+        elif self.seam_id and self.first <= self.seam and (sequence, message_id) != (self.seam, self.seam_id):
+            return False
+        else:
+            self.ceiling = MAX_SEQUENCE
+        return True
+
+    def _note_first_frame(self, sequence: int, subscription_id: str) -> None:
+        self.first, self.subscription_id, self.awaiting_replay = sequence, subscription_id, {}
+        if self.server_cursor >= sequence:  # The database was restored, and the cursor went back with it.
+            self.server_cursor = 0
+        self._note_stored(sequence - 1)
+
+    @property
+    def joined(self) -> bool:
+        """Whether the stream has reached the seam, so that all its further frames are new."""
+        return self.ceiling == MAX_SEQUENCE
+
+    def end(self) -> None:
+        """End the generation. Its unmarked messages will be handed out again."""
+        if self.live is None:
+            return
+        if due := self.due:
+            self._note_lost_mark(due, self.generation)
+        if self.ackable and (self.position is None or self.first):
+            self.unconfirmed_ack = self.ackable if self.ackable > self.stored else 0
+        if self.position is not None:
+            self.position, self.position_id = self.ackable, "" if self.unmarked else self.newest_id
+        if self.finished:
+            for sequence in self.unmarked:
+                self.finished.set(sequence, UNFINISHED)
+        self.awaiting_replay = self.unmarked or self.awaiting_replay
+        self.live, self.newest, self.newest_id, self.unmarked = None, 0, "", {}
+        self.start_stream()
+
+    # Messages
+
+    def deliver(self, sequence: int, message_id: str, posted_at: float) -> None:
+        if sequence > self.newest:
+            self.unmarked[sequence] = self.newest, posted_at
+            self.newest, self.newest_id = sequence, message_id
+        else:
+            # The proto promises ascending order. If a server breaks it, no further ACK may pass this message.
+            self.unmarked = dict(sorted({sequence: (0, posted_at), **self.unmarked}.items()))
+        if self.finished:
+            self.finished.set(sequence, fingerprint(message_id))
+
+    def skip_if_finished(self, sequence: int, message_id: str) -> bool:
+        """Count a replayed message as handed out and marked, if it was finished before."""
+        if not self.finished or sequence <= self.newest:
+            return False
+        known = self.finished.get(sequence)
+        if known == fingerprint(message_id):
+            self.newest, self.newest_id = sequence, message_id
+            return True
+        if known != UNFINISHED:  # Another message has its sequence, so a restore has removed all from here on.
+            self.finished.forget_from(sequence)
+        return False
+
+    def mark(self, sequence: int) -> None:
+        """Record a delivery of the live generation as processed."""
+        self.unmarked.pop(sequence, None)
+
+    def mark_late(self, generation: int, sequence: int, message_id: str) -> bool:
+        """Record a delivery of an ended generation as processed, and return whether that counts."""
+        if sequence > self.stored:
+            self._note_lost_mark(sequence, generation)
+        if not self.finished:
+            return False
+        self.awaiting_replay.pop(sequence, None)
+        if sequence in self.unmarked:  # Its replay has been handed out already.
+            same_message = self.finished.get(sequence) == fingerprint(message_id)
+            if same_message:
+                del self.unmarked[sequence]
+            return same_message
+        passed = max(self.newest, self.stored if self.position is None else self.position)
+        return sequence <= passed or self.finished.set(sequence, fingerprint(message_id))
+
+    def _note_lost_mark(self, sequence: int, generation: int) -> None:
+        """A mark that is lost twice shows a handler that cannot beat the connection, so start to remember."""
+        if not self.finished and self._lost_marks.setdefault(sequence, generation) != generation:
+            self.finished, self._lost_marks = Finished(), {}
+
+    # Acknowledging
+
+    @property
+    def ackable(self) -> int:
+        return next(iter(self.unmarked.values()), (self.newest,))[0]
+
+    @property
+    def due(self) -> int:
+        """The sequence to acknowledge now, or 0."""
+        sequence = min(self.ackable, self.ceiling)
+        return sequence if sequence > self.stored else 0
+
+    @property
+    def repeatable(self) -> int:
+        """A sequence whose ACK changes nothing, and so only tests that the stream is still the active one, or 0."""
+        return self.server_cursor if self.first and self.server_cursor <= max(self.first, self.ackable) else 0
+
+    @property
+    def marked_up_to(self) -> int:
+        """The sequence that ``flush`` must see stored."""
+        if not self.finished:
+            return self.ackable or self.unconfirmed_ack
+        if self.unmarked:
+            return self.ackable
+        return self.finished.end_of_run(max(self.newest, self.position or 0)) or self.unconfirmed_ack
+
+    def confirm(self, cursor: int) -> None:
+        """Record the cursor that the server returned for an ACK."""
+        self.server_cursor = max(self.server_cursor, cursor)
+        self._note_stored(max(self.stored, cursor))
+
+    def _note_stored(self, sequence: int) -> None:
+        self.stored = sequence
+        if sequence >= self.unconfirmed_ack:
+            self.unconfirmed_ack = 0
+        self.forget_settled()
+
+    def forget_settled(self) -> None:
+        """Drop what is remembered about messages that will not come again."""
+        if self._lost_marks:
+            self._lost_marks = {key: value for key, value in self._lost_marks.items() if key > self.stored}
+        if self.finished:
+            self.finished.forget_up_to(self.stored if self.position is None else self.ackable)

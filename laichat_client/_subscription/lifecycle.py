@@ -1,0 +1,75 @@
+"""Closing subscriptions, on request and at interpreter exit."""
+
+from __future__ import annotations
+
+import atexit
+import logging
+import sys
+from collections.abc import Iterable
+
+from .._transport import fork, greenlets
+from .._transport.calls import Transport
+from .._transport.clock import monotonic
+from ..errors import ChatError
+from .engine import Engine
+from .events import Notice
+
+log = logging.getLogger("laichat_client.subscription")
+
+_JOIN_TIMEOUT = 2.0  # Only a token provider or a call that hangs makes a thread take longer.
+_FLUSH_AFTER_CTRL_C = 0.5
+
+
+def close_all(engines: Iterable[Engine], *, interrupted: bool = False) -> None:
+    """Close subscriptions side by side, so that a dead server costs one timeout and not one each."""
+    engines = [engine for engine in engines if engine in fork.running()]
+    newly_closed = [engine for engine in engines if not engine.closed]
+    for engine in engines:
+        with engine.lock:
+            engine.closed = True
+            engine.driver.stop()
+    hurry = interrupted or isinstance(sys.exc_info()[1], KeyboardInterrupt)
+    began = monotonic()
+
+    def flush_and_join() -> None:
+        try:
+            for engine, targets in [(engine, engine.request_flush()) for engine in engines]:
+                timeout = engine.transport.timeout
+                try:
+                    engine.await_flush(targets, began + (min(timeout, _FLUSH_AFTER_CTRL_C) if hurry else timeout))
+                except ChatError as error:
+                    if engine in newly_closed:
+                        log.warning("closed with marks unconfirmed, so their messages may be replayed: %s", error)
+        finally:
+            for engine in engines:
+                engine.driver.post(engine.driver.feeds, Notice.CLOSE)
+            for engine in engines:
+                _join(engine)
+
+    greenlets.run_blocking(flush_and_join, {thread for engine in engines for thread in engine.driver.threads.copy()})
+
+
+def _join(engine: Engine) -> None:
+    """The interpreter can hang at exit while a reader is still inside gRPC."""
+    driver = engine.driver
+    # Wait on the condition first: it releases the lock even if a signal handler interrupted its holder.
+    with driver.lock:
+        threads = set(driver.threads)
+        while count := len(driver.threads):
+            threads |= driver.threads
+            if not driver.changed.wait_until(lambda: len(driver.threads) != count, monotonic() + _JOIN_TIMEOUT):
+                break
+    for thread in threads - driver.threads:
+        thread.join(_JOIN_TIMEOUT)
+    fork.stream_owners.pop(engine, None)
+
+
+def running(transport: Transport | None = None) -> list[Engine]:
+    """Return the subscriptions that are not closed: all of them, or those of one client."""
+    engines = [owner for owner in fork.running() if isinstance(owner, Engine)]
+    return [engine for engine in engines if transport in (None, engine.transport)]
+
+
+@atexit.register
+def _close_at_exit() -> None:
+    close_all(running(), interrupted=isinstance(getattr(sys, "last_value", None), KeyboardInterrupt))

@@ -1,0 +1,66 @@
+"""The keywords of ``Client.subscribe``, with their defaults and checks."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Callable
+from dataclasses import dataclass, fields
+from typing import Any, Final, TypeAlias
+
+from .._transport import checks
+from .._transport.retry import Backoff, require_backoff
+from ..models import Topic
+
+
+class AllTopics(enum.Enum):
+    ALL_TOPICS = enum.auto()
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+ALL_TOPICS: Final = AllTopics.ALL_TOPICS
+Position: TypeAlias = int | Callable[[Topic], int]
+
+_RECONNECT = Backoff(initial=0.1, maximum=10.0)
+
+
+@dataclass(eq=False, repr=False)
+class SubscriptionOptions:
+    after: Position = checks.NOT_GIVEN
+    remember_marks: bool = False
+    max_queued: int = 1000
+    max_queued_bytes: int = 64 << 20
+    reconnect: Backoff = _RECONNECT
+    reconnect_when_replaced: bool = False
+    probe_interval: float = 15.0
+
+    def __post_init__(self) -> None:
+        if self.after is None:
+            raise ValueError("after=None is not a position; use after=0 for the beginning, or leave it out")
+        if self.after is not checks.NOT_GIVEN and not callable(self.after):
+            checks.integer("after", self.after)
+        checks.flag("remember_marks", self.remember_marks)
+        checks.integer("max_queued", self.max_queued, least=1)
+        checks.integer("max_queued_bytes", self.max_queued_bytes, least=1)
+        require_backoff("reconnect", self.reconnect)
+        checks.flag("reconnect_when_replaced", self.reconnect_when_replaced)
+        self.probe_interval = checks.seconds("probe_interval", self.probe_interval, zero=False)
+
+    @classmethod
+    def for_group(cls, caller: str, keywords: dict[str, Any]) -> SubscriptionOptions:
+        for unknown in keywords.keys() - {field.name for field in fields(cls)}:
+            raise TypeError(f"{caller}() got an unexpected keyword argument {unknown!r}")
+        options = cls(**keywords)
+        if isinstance(options.after, int) and options.after:
+            raise ValueError("with several topics, after must be 0 or a function that gives each topic's position")
+        return options
+
+    def position(self, topic: Topic) -> int | None:
+        """Return the application's own position in a topic. This may run its function."""
+        if not callable(self.after):
+            return None if self.after is checks.NOT_GIVEN else self.after
+        name, position = f"the position that after= returned for {topic.slug!r}", self.after(topic)
+        if position is None:
+            raise ValueError(f"{name} is None; return 0 for the beginning")
+        return checks.integer(name, position)

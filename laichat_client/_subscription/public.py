@@ -1,0 +1,133 @@
+"""``Subscription`` and ``SubscriptionGroup``: argument checks and documentation over one engine."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from typing import TypeVar
+
+from .._transport import checks
+from ..errors import ClosedError
+from .delivery import Delivery
+from .drain import drain
+from .engine import Engine, SubscriptionStats
+from .lifecycle import close_all
+
+Self = TypeVar("Self", bound="_Deliveries")
+
+
+class _Deliveries:
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+
+    def __iter__(self: Self) -> Self:
+        return self
+
+    def __next__(self) -> Delivery:
+        delivery = self._engine.get(None)
+        if delivery is None:
+            raise StopIteration
+        return delivery
+
+    def get(self, timeout: float | None = None) -> Delivery | None:
+        """Block for the next delivery, and return ``None`` if the timeout passes first.
+
+        Raises ``ClosedError`` after ``stop`` or ``close``, and a terminal failure at once.
+        """
+        delivery = self._engine.get(None if timeout is None else checks.seconds("timeout", timeout))
+        if delivery is None and self._engine.driver.stopped:
+            raise ClosedError("the subscription is stopped; subscribe again for more")
+        return delivery
+
+    def batches(self, size: int, max_wait: float = 1.0) -> Iterator[list[Delivery]]:
+        """Iterate over lists of deliveries, which are never empty and never hold a message twice.
+
+        Each waits for its first delivery, and then until it has ``size`` of them or ``max_queued_bytes``,
+        or ``max_wait`` seconds have passed. It ends as iteration does.
+        """
+        return self._engine.batches(checks.integer("size", size, least=1), checks.seconds("max_wait", max_wait))
+
+    def drain(self, idle: float = 2.0) -> Iterator[Delivery]:
+        """Iterate up to the newest message there is now. Mark the deliveries as usual.
+
+        If nothing is waiting, it ends when a working stream has been quiet for ``idle`` seconds. It raises
+        ``UnavailableError`` if the service stays away for the client's timeout.
+        """
+        return drain(self._engine, checks.seconds("idle", idle))
+
+    def mark_processed(self, delivery: Delivery | Iterable[Delivery]) -> bool:
+        """Record that the work on a delivery, or on a list of them, is done. It does no I/O.
+
+        Any order works, and marking twice is harmless. It returns ``True`` if every mark counted, and
+        ``False`` if a message will be replayed: the subscription is closed, or the stream has ended and
+        marks are not remembered. Another subscription's delivery raises ``ValueError``, and nothing is marked.
+        """
+        engine = self._engine
+        if type(delivery) is Delivery and delivery._origin.feed.lock is engine.lock:  # noqa: SLF001
+            return engine.mark(delivery)
+        if not isinstance(delivery, Iterable) or isinstance(delivery, (str, bytes)):
+            deliveries = [delivery]
+        else:
+            deliveries = list(delivery)
+        for one in deliveries:
+            if type(one) is not Delivery:
+                raise TypeError(f"mark_processed() takes a Delivery or a list of them, not {type(one).__name__}")
+            if one._origin.feed.lock is not engine.lock:  # noqa: SLF001
+                raise ValueError(f"{one!r} belongs to another subscription")
+        with engine.lock:
+            return all(list(map(engine.mark, deliveries)))
+
+    def flush(self, timeout: float | None = None) -> None:
+        """Block until the server has confirmed all that can be acknowledged now. Not for signal handlers.
+
+        Raises ``DeadlineExceededError`` after the timeout (by default the client's), and
+        ``UnavailableError`` if a stream ended before its marks were confirmed.
+        """
+        deadline = self._engine.transport.deadline(timeout)
+        self._engine.await_flush(self._engine.request_flush(), deadline)
+
+    def stop(self) -> None:
+        """Make every loop finish; deliveries in hand can still be marked. Safe in a signal handler."""
+        self._engine.driver.stop()
+
+    def close(self) -> None:
+        """Stop, flush for up to the client's timeout, and end the threads. Safe in a signal handler.
+
+        Marks that stay unconfirmed get a warning and are replayed. This also runs at interpreter exit.
+        """
+        close_all([self._engine])
+
+    def __enter__(self: Self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+class Subscription(_Deliveries):
+    """The deliveries of one topic, at least once each. Get one from ``Client.subscribe``.
+
+    Any thread may call any method. Iterating blocks for the next delivery, ends after ``stop`` or
+    ``close``, and raises a terminal failure at once.
+    """
+
+    def stats(self) -> SubscriptionStats:
+        """Return a snapshot, without I/O."""
+        (stats,) = self._engine.stats().values()
+        return stats
+
+    def __repr__(self) -> str:
+        return f"<Subscription to {self._engine.driver.feeds[0].topic.slug!r}>"
+
+
+class SubscriptionGroup(_Deliveries):
+    """The deliveries of several topics, with the methods of ``Subscription``. Get one from ``Client.subscribe_many``.
+
+    Topics take turns, and each keeps its order. A terminal failure of one ends them all.
+    """
+
+    def stats(self) -> dict[str, SubscriptionStats]:
+        """Return a snapshot of each topic by its slug, without I/O."""
+        return self._engine.stats()
+
+    def __repr__(self) -> str:
+        return f"<SubscriptionGroup of {len(self._engine.driver.feeds)} topics>"

@@ -1,0 +1,160 @@
+"""Token providers, and the one place where a token becomes a header.
+
+Errors here are raised after their ``except`` block has ended. Inside it they would carry the
+original exception, which may quote the token, as their ``__context__``.
+"""
+
+from __future__ import annotations
+
+import functools
+import os
+import re
+from collections.abc import Callable
+from typing import ParamSpec, TypeAlias, TypeVar
+
+from ..errors import TokenError
+from .checks import FilePath
+from .text import unquoted
+
+TokenProvider: TypeAlias = Callable[[], str]
+"""Any function that returns the current token. It is called before every attempt, from any thread."""
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+_MAX_TOKEN_LENGTH = 16_384
+# More than letters, and either one long word without a folder, or base64.
+_LIKE_A_TOKEN = r"(?=.*[0-9+=])(?:(?=.*[\w-]{20})[^/\\]+|(?=.*[A-Z])[A-Za-z0-9+/]{20,}=*)"
+_fits_a_header = re.compile("[!-~]+").fullmatch
+
+
+def hide_locals(function: Callable[P, T]) -> Callable[P, T]:
+    """Cut a function's frames out of any traceback, since error reporters show local variables.
+
+    Every function that can hold a bare token runs under this.
+    """
+
+    @functools.wraps(function)
+    def wrapper(*args: P.args, **kwargs: P.kwargs) -> T:
+        try:
+            return function(*args, **kwargs)
+        except BaseException as error:
+            del args, kwargs
+            error.__traceback__ = None
+            raise
+
+    return wrapper
+
+
+def _clean(token: object, origin: str) -> str:
+    if not isinstance(token, str):
+        raise TokenError(f"{origin} must be a string, not {type(token).__name__}")
+    token = unquoted(token)
+    if not token:
+        raise TokenError(f"{origin} is empty")
+    if len(token) > _MAX_TOKEN_LENGTH:
+        raise TokenError(f"{origin} is longer than {_MAX_TOKEN_LENGTH} characters")
+    if not _fits_a_header(token):
+        raise TokenError(
+            f"{origin} holds a space, a line break or a character outside ASCII; "
+            "give the token alone, without 'Bearer', and save files as UTF-8"
+        )
+    return token
+
+
+class StaticToken:
+    """A token that never changes. Raises ``TokenError`` if it is empty or cannot be sent."""
+
+    __slots__ = ("_value",)
+
+    @hide_locals
+    def __init__(self, value: str) -> None:
+        self._value = _clean(value, "the token")
+
+    def __call__(self) -> str:
+        return self._value
+
+    def __repr__(self) -> str:
+        return "StaticToken(<hidden>)"
+
+
+class FileToken:
+    """A token that is read from its file before every attempt, and so follows rotation."""
+
+    __slots__ = ("_path", "_shown")
+
+    @hide_locals
+    def __init__(self, path: FilePath) -> None:
+        path = os.path.expanduser(path)
+        # Absolute, because daemons change directory after they start.
+        self._path = os.path.abspath(path)
+        # People put the token itself where its file belongs.
+        may_be_token = re.fullmatch(_LIKE_A_TOKEN, path) and not os.path.exists(path)
+        self._shown = "<hidden, as the name looks like a token>" if may_be_token else repr(self._path)
+
+    @hide_locals
+    def __call__(self) -> str:
+        """Return the file's token, or raise ``TokenError``."""
+        try:
+            with open(self._path, "rb", buffering=0) as file:
+                content = file.read(2 * _MAX_TOKEN_LENGTH)
+        except OSError as error:
+            problem = error.strerror
+        else:
+            return _clean(content.decode(errors="replace"), f"the token in {self._shown}")
+        raise TokenError(f"cannot read the token file {self._shown}: {problem}")
+
+    def __repr__(self) -> str:
+        return f"FileToken({self._shown})"
+
+
+class _Secret(str):
+    """Hides the header in gRPC's own frames, which are in the traceback after Ctrl-C."""
+
+    __slots__ = ()
+
+    def __repr__(self) -> str:
+        return "<hidden>"
+
+
+class Bearer:
+    """The token of one attempt."""
+
+    __slots__ = ("_token", "metadata")
+
+    def __init__(self, token: str) -> None:
+        self._token = token
+        self.metadata = (("authorization", _Secret(f"Bearer {token}")),)
+
+    def redact(self, details: str) -> str:
+        """Remove the token from a server's words, also where the server put it in quotes."""
+        quoted = self._token.replace("\\", "\\\\").replace('"', '\\"')
+        return details.replace(quoted, self._token).replace(self._token, "<token>")
+
+
+class Authenticator:
+    """Asks the provider for a token. Without one, no call is sent."""
+
+    def __init__(self, token: str | TokenProvider) -> None:
+        self._provider = token if callable(token) else StaticToken(token)
+        self._latest = Bearer(self._provider()) if type(self._provider) is StaticToken else None
+        self.can_rotate = self._latest is None
+
+    def bearer(self, reuse: bool = False) -> Bearer:
+        """Return the current token. Work that a fork causes reuses the latest, or a provider that forks would loop."""
+        if self._latest is None or (self.can_rotate and not reuse):
+            self._latest = bearer = self._ask()
+            return bearer
+        return self._latest
+
+    @hide_locals
+    def _ask(self) -> Bearer:
+        if type(self._provider) is FileToken:
+            return Bearer(self._provider())
+        try:
+            token = self._provider()
+        except Exception as error:
+            problem = type(error).__name__
+        else:
+            return Bearer(_clean(token, "the provider's token"))
+        raise TokenError(f"the token provider raised {problem}; its message is withheld, as it may hold the token")

@@ -1,0 +1,117 @@
+"""Turn the application's arguments into clean values, or say what is wrong before anything is sent."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any, TypeAlias, TypeVar
+from uuid import UUID
+
+from ..models import Message, Participant, PostResult, Topic
+
+T = TypeVar("T")
+FilePath: TypeAlias = str | os.PathLike[str]
+TopicLike: TypeAlias = Topic | UUID | str
+MessageLike: TypeAlias = Message | PostResult | UUID | str
+ParticipantLike: TypeAlias = Participant | UUID | str
+
+MAX_SEQUENCE = 2**63 - 1
+NOT_GIVEN: Any = type("NotGiven", (), {"__repr__": lambda _: "..."})()
+"""The default of an argument for which ``None`` is a mistake."""
+# Longer waits overflow the timers of locks and of gRPC. A month stands in for infinity.
+_LONGEST_WAIT = 30 * 86400.0
+
+is_uuid = re.compile(r"[0-9a-fA-F]{8}(?:-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}").fullmatch
+
+
+def seconds(name: str, value: float, *, zero: bool = True) -> float:
+    if isinstance(value, bool) or not isinstance(value, (int, float)):
+        raise TypeError(f"{name} must be a number of seconds, not {type(value).__name__}")
+    if not (value > 0 or (zero and value == 0)):
+        raise ValueError(f"{name} must be {'zero or more' if zero else 'more than zero'} seconds, not {value}")
+    return min(value, _LONGEST_WAIT)
+
+
+def integer(name: str, value: int, *, least: int = 0) -> int:
+    if isinstance(value, bool) or not isinstance(value, int):
+        raise TypeError(f"{name} must be an integer, not {type(value).__name__}")
+    if value < least:
+        raise ValueError(f"{name} must be {least} or more, not {value}")
+    return min(value, MAX_SEQUENCE)
+
+
+def flag(name: str, value: bool) -> bool:
+    if value not in (True, False):  # The string "false" would count as true.
+        raise TypeError(f"{name} must be True or False")
+    return value
+
+
+def text(name: str, value: str, *, blank: bool = False) -> str:
+    if not isinstance(value, str):
+        raise TypeError(f"{name} must be a string, not {type(value).__name__}")
+    if not blank and (not value or value.isspace()):
+        raise ValueError(f"{name} is empty")
+    if "\0" in value:
+        raise ValueError(f"{name} contains a NUL character, which the service cannot store")
+    if not value.isascii():
+        try:
+            value.encode()
+        except UnicodeEncodeError as error:
+            raise ValueError(f"{name} is not valid text: character {error.start} is a lone surrogate") from None
+    return value
+
+
+def several(name: str, values: Iterable[T]) -> list[T]:
+    if isinstance(values, (str, bytes)) or not hasattr(values, "__iter__"):
+        raise TypeError(f"{name} must be a list, not {type(values).__name__}; put a single one in brackets")
+    return list(values)
+
+
+def aliases(value: Mapping[str, str]) -> dict[str, str]:
+    if not isinstance(value, Mapping):
+        raise TypeError(f"aliases must map locales to names, not be a {type(value).__name__}")
+    return {text("an alias's locale", locale): text("an alias", name, blank=True) for locale, name in value.items()}
+
+
+def identifier(name: str, value: UUID | str, kinds: str) -> str:
+    """Return a UUID in the server's spelling, and any other name without the spaces around it."""
+    if isinstance(value, str):
+        value = text(name, value).strip()
+        return value.lower() if not value.islower() and is_uuid(value) else value
+    if not isinstance(value, UUID):
+        raise TypeError(f"{name} must be {kinds}, not {type(value).__name__}")
+    return str(value)
+
+
+def topic_name(topic: TopicLike) -> str:
+    """Return a UUID or a slug."""
+    return topic.id if isinstance(topic, Topic) else identifier("the topic", topic, "a Topic, a UUID or a slug")
+
+
+def message_or_id(name: str, value: MessageLike) -> Message | str:
+    if isinstance(value, Message):
+        return value
+    if isinstance(value, PostResult):
+        return value.message
+    return identifier(name, value, "a Message, a PostResult or a message id")
+
+
+def message_id(name: str, value: MessageLike) -> str:
+    found = message_or_id(name, value)
+    return found if isinstance(found, str) else found.id
+
+
+def author_id(name: str, value: ParticipantLike) -> str:
+    return value.author_id if isinstance(value, Participant) else identifier(name, value, "a Participant or an id")
+
+
+def image_type(image: bytes) -> str | None:
+    """Return the content type that the first bytes announce, if the service takes it as an avatar."""
+    if image.startswith(b"\x89PNG\r\n\x1a\n"):
+        return "image/png"
+    if image.startswith(b"\xff\xd8\xff"):
+        return "image/jpeg"
+    if image.startswith(b"RIFF") and image[8:12] == b"WEBP":
+        return "image/webp"
+    return None

@@ -1,0 +1,11 @@
+"""The clock that all deadlines are measured on."""
+
+import functools
+import time
+from collections.abc import Callable
+
+# freezegun stops time.monotonic, and a deadline on a stopped clock never comes. It leaves
+# clock_gettime alone, which Windows lacks.
+monotonic: Callable[[], float] = (
+    functools.partial(time.clock_gettime, time.CLOCK_MONOTONIC) if hasattr(time, "clock_gettime") else time.monotonic
+)

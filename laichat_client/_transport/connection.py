@@ -1,0 +1,199 @@
+"""One gRPC channel, and the only place where gRPC's errors become ours.
+
+Errors are raised after their ``except`` block has ended, so that the raw error, in which the server
+may have repeated the token, is not even their ``__context__``.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+from collections.abc import Generator, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import grpc
+
+from .._proto import chat_pb2 as pb
+from .._proto import rpc
+from ..errors import ChatError, MessageTooLargeError, RpcError, UnavailableError
+from . import fork, greenlets
+from .auth import Authenticator, Bearer
+from .clock import monotonic
+from .retry import Interrupt
+from .status import failed_to_connect
+from .tls import Tls, tls_hint
+
+MAX_MESSAGE_BYTES = 64 << 20
+WINDOW_BYTES = 32 << 20
+"""How much gRPC may read ahead. Its own tuning buffered over 200 MiB, and less slows large messages on a slow link."""
+_MAX_FRAME_BYTES = MAX_MESSAGE_BYTES + (64 << 10)  # Room for the fields around the content.
+
+_CHANNEL_OPTIONS: dict[str, Any] = {
+    # The default of 4 MiB is passed by one history page of 200 messages of 25 KB.
+    "grpc.max_receive_message_length": _MAX_FRAME_BYTES,
+    # What no subscriber could receive is refused here, before it is sent.
+    "grpc.max_send_message_length": _MAX_FRAME_BYTES,
+    # Channels otherwise share connections, and a new channel would inherit the dead one.
+    "grpc.use_local_subchannel_pool": 1,
+    # gRPC redials on a schedule of its own, by default up to two minutes apart.
+    "grpc.initial_reconnect_backoff_ms": 100,
+    "grpc.max_reconnect_backoff_ms": 1000,
+    # The SDK retries by itself, and gRPC's retry layer keeps a failed stream's channel alive.
+    "grpc.enable_retries": 0,
+    # Give up an unused connection before a NAT silently forgets it.
+    "grpc.client_idle_timeout_ms": 100_000,
+    # For a stream left behind on a draining connection, which probes no longer travel on.
+    # grpc-go drops clients that ping more often than every five minutes.
+    "grpc.keepalive_time_ms": 310_000,
+    # Before grpcio 1.71, those pings stop after the second one on a quiet stream.
+    "grpc.http2.max_pings_without_data": 0,
+    # Keep the window at its fixed size.
+    "grpc.http2.bdp_probe": 0,
+    # Read a stream on the thread that iterates it: three times faster than through gRPC's own thread.
+    "SingleThreadedUnaryStream": 1,
+}
+_ERROR_CLASSES = {error.code: error for error in RpcError.__subclasses__()}
+_CLOSED_HERE = "the connection was closed"
+_INTERRUPT_INTERVAL = 0.25
+
+
+@dataclass(eq=False, repr=False)
+class Endpoint:
+    """How to reach the server, and as whom."""
+
+    target: str
+    tls: Tls | None
+    auth: Authenticator
+    options: dict[str, Any]
+    has_answered: bool = False
+
+
+class Connection:
+    """A channel with a connection of its own. It dials at the first call; any thread may use or close it.
+
+    Make and use it inside ``fork.gate``. A fork closes it.
+    """
+
+    def __init__(self, endpoint: Endpoint, window: int = WINDOW_BYTES) -> None:
+        options = list({**_CHANNEL_OPTIONS, "grpc.http2.lookahead_bytes": window, **endpoint.options}.items())
+        credentials = endpoint.tls.credentials() if endpoint.tls else None
+        with greenlets.changing_channels():
+            fork.keep_grpc_running()
+            if credentials is None:
+                self._channel = grpc.insecure_channel(endpoint.target, options)
+            else:
+                self._channel = grpc.secure_channel(endpoint.target, credentials, options)
+        self.closed = False
+        self._endpoint = endpoint
+        self._stubs: dict[object, Any] = {}
+        fork.connections[self] = os.getpid()
+
+    def call(
+        self,
+        method: rpc.Method[rpc.Request, rpc.Response],
+        request: rpc.Request,
+        bearer: Bearer,
+        deadline: float,
+        interrupt: Interrupt | None = None,
+    ) -> rpc.Response:
+        """Make one attempt, which ends by the deadline."""
+        try:
+            stub = self._stubs.get(method)
+            if stub is None:
+                stub = self._stubs[method] = self._channel.unary_unary(
+                    method.path, method.request.SerializeToString, method.response.FromString
+                )
+            if interrupt is None:
+                response: rpc.Response = stub(request, deadline - monotonic(), bearer.metadata)
+            else:
+                response = _wait_for(stub.future(request, deadline - monotonic(), bearer.metadata), interrupt)
+        except (grpc.RpcError, ValueError) as error:
+            failure = self._translate(error, bearer, deadline)
+        else:
+            if response is not None:
+                self._endpoint.has_answered = True
+                return response
+            failure = UnavailableError(_CLOSED_HERE)  # gRPC returns None when closing races the reply.
+        raise failure
+
+    def subscribe(self, topic_id: str, bearer: Bearer) -> Generator[bytes, None, None]:
+        """Yield a stream's frames, undecoded. However the stream ends, the connection ends with it.
+
+        To cancel, close the connection: a stream wrapped by OpenTelemetry has no ``cancel``.
+        """
+        frames: Iterator[bytes] = iter(())
+        try:
+            stub: Any = self._channel.unary_stream(rpc.Subscribe.path, pb.SubscribeRequest.SerializeToString)
+            frames = stub(pb.SubscribeRequest(topic_id=topic_id), metadata=bearer.metadata)
+            for frame in frames:  # noqa: UP028 - `yield from` would close a wrapped stream before it is read out.
+                yield frame
+            failure: ChatError = UnavailableError("the server ended the stream")
+        except (grpc.RpcError, ValueError) as error:
+            failure = self._translate(error, bearer)
+            self._release(error)
+        except GeneratorExit:
+            self.close()
+            try:
+                for _ in frames:
+                    pass
+            except grpc.RpcError as error:
+                self._release(error)
+            raise
+        self.close()
+        del frames  # Its repr holds the server's words.
+        raise failure
+
+    def close(self) -> None:
+        """End every call on this connection with ``UnavailableError``."""
+        self.closed = True
+        with greenlets.changing_channels():
+            self._channel.close()
+        fork.connections.pop(self, None)
+
+    def _release(self, stream: Any) -> None:
+        """Free a failed stream, given its error, which in gRPC is the stream itself."""
+        self.close()
+        stream.__traceback__ = None  # It would keep the stream alive in a cycle.
+        # gRPC frees a single-threaded stream only when all its events are read, and an early failure
+        # leaves some. The channel would then keep its socket. No public method reads them.
+        while hasattr(stream, "_consume_next_event") and stream._state.due:  # noqa: SLF001
+            stream._consume_next_event()  # noqa: SLF001
+
+    def _translate(self, error: grpc.RpcError | ValueError, bearer: Bearer, deadline: float = 0.0) -> ChatError:
+        if not isinstance(error, grpc.RpcError):
+            # This is how gRPC refuses a call on a closed channel.
+            return UnavailableError(_CLOSED_HERE) if self.closed else RpcError(bearer.redact(str(error)), "INTERNAL")
+        code, raw = error.code().name, error.details() or ""
+        details = bearer.redact(raw)
+        if code == "CANCELLED" and self.closed:
+            return UnavailableError(_CLOSED_HERE)
+        if code == "RESOURCE_EXHAUSTED" and "larger than max" in raw:
+            return MessageTooLargeError(
+                f"a message is too large for this client (64 MiB by default) or for the server: {details!r}"
+            )
+        if code == "UNKNOWN" and re.match(r"(Stream removed \()?Received http2 header with status: 413", raw):
+            return MessageTooLargeError("a proxy refused the request as too large (HTTP 413); raise its body limit")
+        return _ERROR_CLASSES.get(code, RpcError)(details, code, self._advice(RpcError(raw, code), deadline))
+
+    def _advice(self, error: RpcError, deadline: float) -> str:
+        if error.code == "DEADLINE_EXCEEDED" and "Deadline Exceeded" in error.details and monotonic() < deadline - 0.1:
+            return "gRPC gave up before the timeout; if a test has set the clock back, let gRPC see the real time"
+        if not failed_to_connect(error):
+            return ""
+        if "Too many open files" in error.details:
+            return "the process has run out of file descriptors; each topic needs one, so raise `ulimit -n`"
+        return tls_hint(error.details, self._endpoint.tls, self._endpoint.has_answered)
+
+
+def _wait_for(future: grpc.Future[rpc.Response], interrupt: Interrupt) -> rpc.Response:
+    """Return a call's response. A call that is answered promptly is never interrupted."""
+    try:
+        while True:
+            with contextlib.suppress(grpc.FutureTimeoutError):
+                return future.result(_INTERRUPT_INTERVAL)
+            interrupt()
+    finally:
+        future.cancel()
+        del future  # Its repr holds the server's words.

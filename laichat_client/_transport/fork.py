@@ -1,0 +1,145 @@
+"""Make ``os.fork()`` safe by having no channel open while it happens.
+
+In a forked child, gRPC restarts its threads before it gives up the inherited sockets. Reads that
+were queued then run in the child and take the parent's bytes, and on plaintext nothing notices.
+No gRPC setting prevents that. So, before each fork:
+
+1. Subscriptions send a last ACK and cancel their streams.
+2. The gate closes to new calls, and the calls in flight finish.
+3. Every channel is closed, and the SDK's threads leave gRPC.
+
+Each step waits two seconds at most. Afterwards the parent opens the gate and resumes its streams,
+and the child disowns them. All waits here poll: a lock that was made at import time would block
+the whole process if gevent patched it later.
+"""
+
+from __future__ import annotations
+
+import functools
+import os
+import threading
+import time
+import weakref
+from collections.abc import Callable
+from typing import Protocol
+
+import grpc
+
+from .clock import monotonic
+
+_LONGEST_STEP = 2.0
+_POLL_INTERVAL = 0.0005
+
+
+class Closable(Protocol):
+    def close(self) -> None: ...
+
+
+class StreamOwner(Protocol):
+    def prepare_for_fork(self) -> None: ...
+    def pause_for_fork(self, deadline: float) -> None: ...
+    def resume_after_fork(self) -> None: ...
+    def disown(self) -> None: ...
+
+
+class Gate:
+    """Every use of gRPC happens inside ``with gate``, so that a fork can wait for it."""
+
+    def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
+        self.closed_by: int | None = None
+        self.inside: dict[int, int] = {}  # How deep each thread is; a signal handler can enter again.
+        self.queued: set[int] = set()
+
+    def __enter__(self) -> None:
+        me = threading.get_ident()
+        depth = self.inside.get(me, 0)
+        # Enter first and look second, so that a fork either sees this thread or is seen by it.
+        self.inside[me] = depth + 1
+        while self.closed_by is not None and self.closed_by != me and not depth:
+            self.queued.add(me)
+            del self.inside[me]
+            try:
+                time.sleep(_POLL_INTERVAL)
+                self.inside[me] = 1
+            finally:
+                self.queued.discard(me)
+
+    def __exit__(self, *_: object) -> None:
+        me = threading.get_ident()
+        if self.inside.get(me, 1) > 1:
+            self.inside[me] -= 1
+        else:
+            self.inside.pop(me, None)
+
+    def is_empty(self) -> bool:
+        """The forking thread does not count, since it cannot wait for itself."""
+        return self.inside.keys() <= {self.closed_by}
+
+
+gate = Gate()
+connections: weakref.WeakKeyDictionary[Closable, int] = weakref.WeakKeyDictionary()
+"""The open connections, each with the id of the process that made it."""
+stream_owners: dict[StreamOwner, int] = {}
+"""The running subscriptions, likewise."""
+_forking: dict[str, int] = {}  # setdefault() on this is the lock that lets one thread fork at a time.
+
+
+@functools.cache
+def keep_grpc_running() -> grpc.Channel:
+    """Hold a channel that never dials. Closing the last one starts gRPC's shutdown, which deadlocks fork()."""
+    return grpc.insecure_channel("127.0.0.1:1")
+
+
+def _wait_until(done: Callable[[], object]) -> None:
+    deadline = monotonic() + _LONGEST_STEP
+    while not done() and monotonic() < deadline:
+        time.sleep(_POLL_INTERVAL)
+
+
+def running() -> list[StreamOwner]:
+    """Return this process's subscriptions. A fork that skipped Python's hooks leaves its parent's listed."""
+    return [owner for owner, pid in stream_owners.copy().items() if pid == os.getpid()]
+
+
+def _before() -> None:
+    me = threading.get_ident()
+    while _forking.setdefault("thread", me) != me:
+        time.sleep(_POLL_INTERVAL)
+    try:
+        _wait_until(lambda: not gate.queued)  # Otherwise forks in a row would starve the callers.
+        owners, deadline = running(), monotonic() + _LONGEST_STEP
+        for owner in owners:
+            owner.prepare_for_fork()
+        for owner in owners:
+            owner.pause_for_fork(deadline)
+        gate.closed_by = me
+        _wait_until(gate.is_empty)
+    finally:  # Python forks even if Ctrl-C interrupts this hook.
+        gate.closed_by = me
+        for reference in connections.keyrefs():
+            if (connection := reference()) and connections.get(connection) == os.getpid():
+                connection.close()
+        _wait_until(gate.is_empty)
+
+
+def _after_in_parent() -> None:
+    try:
+        gate.closed_by = None
+        for owner in running():
+            owner.resume_after_fork()
+    finally:
+        _forking.clear()
+
+
+def _after_in_child() -> None:
+    gate.reset()
+    _forking.clear()
+    while stream_owners:
+        stream_owners.popitem()[0].disown()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_before, after_in_parent=_after_in_parent, after_in_child=_after_in_child)

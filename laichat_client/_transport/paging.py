@@ -1,0 +1,94 @@
+"""Paging through History, where zero means "unset" and only ``has_more`` ends a walk.
+
+Pages hold their messages as bytes. Each is decoded on its own, because a message that was decoded
+as part of a page keeps the whole page in memory.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from itertools import chain, islice, takewhile
+from typing import TypeAlias
+
+from google.protobuf.message import DecodeError
+
+from .._proto import chat_pb2 as pb
+from .._proto import rpc
+from ..errors import MessageTooLargeError, RpcError
+from ..models import Message
+from .calls import Call
+from .checks import MAX_SEQUENCE
+
+DECODE_ERRORS = (DecodeError, UnicodeDecodeError)
+"""What protobuf raises for garbled bytes. The second comes from its pure-Python runtime."""
+
+# The server caps this. Its largest page reads twice as fast as its default one.
+_PAGE_SIZE = 1000
+_SMALL_PAGE_BYTES = 1 << 20
+
+Fetch: TypeAlias = Callable[[pb.HistoryRequest], pb.RawHistoryResponse]
+
+
+def garbled() -> RpcError:
+    return RpcError("the server sent a message that cannot be decoded", "DATA_LOSS")
+
+
+def decode_message(data: bytes) -> Message:
+    try:
+        return Message(pb.Message.FromString(data))
+    except DECODE_ERRORS:
+        raise garbled() from None
+
+
+def newest_sequence(call: Call, topic_id: str, deadline: float) -> int:
+    """Return the sequence of the topic's head, or 0 for an empty topic."""
+    page = call(rpc.History, pb.HistoryRequest(topic_id=topic_id, before_sequence=MAX_SEQUENCE, limit=1), deadline)
+    return page.messages[0].sequence if page.messages else 0
+
+
+def walk(
+    fetch: Fetch, topic_id: str, *, before: int = MAX_SEQUENCE, after: int | None = None, limit: int = MAX_SEQUENCE
+) -> Iterator[Message]:
+    """Iterate lazily: backward from ``before``, unless there is an ``after`` to go forward from."""
+    if before <= (after or 0) + 1:
+        return iter(())
+    if after is None:
+        pages = _pages(fetch, topic_id, "before_sequence", before, limit)
+    else:
+        pages = pages_after(fetch, topic_id, after, limit)
+    messages: Iterator[Message] = map(decode_message, chain.from_iterable(page.messages for page in pages))
+    if after is not None and before < MAX_SEQUENCE:
+        messages = takewhile(lambda message: message.sequence < before, messages)
+    return messages if limit == MAX_SEQUENCE else islice(messages, limit)
+
+
+def pages_after(fetch: Fetch, topic_id: str, after: int, limit: int = MAX_SEQUENCE) -> Iterator[pb.RawHistoryResponse]:
+    """Yield the pages that follow a sequence, oldest first."""
+    if after == 0:
+        # No bound says "from the start", so the one message that could have sequence 1 is fetched apart.
+        for page in _pages(fetch, topic_id, "before_sequence", 2, 1):
+            yield pb.RawHistoryResponse(messages=page.messages, has_more=True)
+    yield from _pages(fetch, topic_id, "after_sequence", after or 1, limit)
+
+
+def _pages(fetch: Fetch, topic_id: str, bound: str, position: int, wanted: int) -> Iterator[pb.RawHistoryResponse]:
+    size = _PAGE_SIZE
+    while wanted > 0:
+        request = pb.HistoryRequest(topic_id=topic_id, limit=min(size, wanted))
+        setattr(request, bound, position)
+        try:
+            page = fetch(request)
+        except MessageTooLargeError:
+            if request.limit == 1:
+                raise
+            size = max(request.limit // 4, 1)
+            continue
+        yield page
+        if not page.has_more:
+            return
+        last = decode_message(page.messages[-1]).sequence if page.messages else position
+        if last == position:
+            raise RpcError("the server reports more history, but its pages do not advance", "INTERNAL")
+        position, wanted = last, wanted - len(page.messages)
+        if size < _PAGE_SIZE and page.ByteSize() < _SMALL_PAGE_BYTES:
+            size = min(size * 4, _PAGE_SIZE)  # The large messages are behind us.

@@ -1,0 +1,48 @@
+"""Waiting in a way that survives Ctrl-C and signal handlers."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Callable
+
+from .clock import monotonic
+
+_SIGNAL_CHECK_INTERVAL = 0.2
+
+
+class Condition(threading.Condition):
+    """A condition that survives a signal at any point of its methods, which the standard one does not.
+
+    Give it a re-entrant lock. Waiting releases all of that lock's levels, so a signal handler that
+    interrupts the holder can take the lock too, and can even wait for other threads.
+    """
+
+    def wait(self, timeout: float | None = None) -> bool:
+        """Wait as usual. It may return early, so call it in a loop."""
+        # The main thread wakes every 200 ms to run signal handlers. The kernel may have given the
+        # signal to another thread, or a handler may have notified just before the wait began.
+        if threading.current_thread() is threading.main_thread():
+            timeout = _SIGNAL_CHECK_INTERVAL if timeout is None else min(timeout, _SIGNAL_CHECK_INTERVAL)
+        try:
+            return super().wait(timeout)
+        except BaseException:
+            try:
+                self.notify_all()  # This removes the interrupted waiter, and fails if we lost the lock.
+            except RuntimeError:
+                self.acquire()  # Ctrl-C struck just after the lock was released.
+                self.notify_all()
+            raise
+
+    def wait_until(self, done: Callable[[], object], deadline: float | None = None) -> bool:
+        """Wait until ``done()`` is true or the deadline has passed, and return whether it is true."""
+        while not done():
+            left = None if deadline is None else deadline - monotonic()
+            if left is not None and left <= 0:
+                return False
+            self.wait(left)
+        return True
+
+    def notify(self, n: int = 1) -> None:
+        with contextlib.suppress(IndexError):  # A signal handler has woken the waiters in the meantime.
+            super().notify(n)

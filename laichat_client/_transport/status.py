@@ -1,0 +1,69 @@
+"""Classify errors, and decide which of them to retry."""
+
+from __future__ import annotations
+
+import enum
+import re
+from dataclasses import dataclass
+
+from ..errors import RpcError, TokenError
+from .tls import is_fatal_tls_error
+
+ROTATION_GRACE = 30.0
+"""Seconds that a provider gets to come up with a token that the server accepts."""
+
+_OUTAGE_CODES = ("UNAVAILABLE", "DEADLINE_EXCEEDED", "RESOURCE_EXHAUSTED")
+_PROXY_CODES = ("INTERNAL", "UNKNOWN", "CANCELLED")
+_CUT_SHORT = "RST_STREAM|Stream removed"
+# How gRPC's own message begins when it had no connection to send the call on.
+_NOT_CONNECTED = "failed to connect to all addresses|DNS resolution failed|errors resolving|connections to all backends"
+
+
+class ErrorKind(enum.Enum):
+    OUTAGE = enum.auto()
+    """The service or the network is down. The same call may work later, and may have taken effect."""
+    AMBIGUOUS = enum.auto()
+    """It may be an outage behind a proxy, or it may be the fault of this request or this setup."""
+    AUTHENTICATION = enum.auto()
+    """There is no token, or the server refuses it."""
+    PERMANENT = enum.auto()
+    """Trying again cannot help."""
+
+
+def classify(error: BaseException) -> ErrorKind:
+    """Judge an error by its code. Its text can quote a user's words, so that counts in two cases only."""
+    if isinstance(error, TokenError):
+        return ErrorKind.AUTHENTICATION
+    if not isinstance(error, RpcError):
+        return ErrorKind.PERMANENT
+    if error.code == "UNAUTHENTICATED":
+        return ErrorKind.AUTHENTICATION
+    if error.code in _PROXY_CODES:
+        return ErrorKind.OUTAGE if re.search(_CUT_SHORT, error.details) else ErrorKind.AMBIGUOUS
+    if failed_to_connect(error) and is_fatal_tls_error(error.details):
+        return ErrorKind.AMBIGUOUS  # A mistake at first, but a server that has worked may be mid-renewal.
+    return ErrorKind.OUTAGE if error.code in _OUTAGE_CODES else ErrorKind.PERMANENT
+
+
+def failed_to_connect(error: BaseException) -> bool:
+    """Whether the error is gRPC's own, and the server never saw the call."""
+    return isinstance(error, RpcError) and error.code == "UNAVAILABLE" and bool(re.match(_NOT_CONNECTED, error.details))
+
+
+@dataclass
+class RetryPolicy:
+    """What to retry once a first connection has worked. That is more than an ordinary call retries."""
+
+    token_rotates: bool
+    refused_since: float | None = None
+
+    def should_retry(self, error: BaseException, now: float) -> bool:
+        kind = classify(error)
+        if kind is not ErrorKind.AUTHENTICATION or isinstance(error, TokenError):
+            return kind is not ErrorKind.PERMANENT
+        if self.refused_since is None:
+            self.refused_since = now
+        return self.token_rotates and now - self.refused_since < ROTATION_GRACE
+
+    def token_accepted(self) -> None:
+        self.refused_since = None
