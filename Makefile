@@ -6,10 +6,13 @@ BIN := .venv/bin
 PYTEST := -m pytest -q -n 4
 LOWEST := $(shell sed -n '/^install_requires/,/^$$/s/>=\([0-9.]*\).*/==\1/p' setup.cfg)
 
-.PHONY: demo test lint protos versions interop integration docs package soak bench
+.PHONY: demo team test lint protos versions interop integration docs package soak bench
 
 demo: .venv-demo/installed
 	@.venv-demo/bin/python examples/demo.py
+
+team: .venv-demo/installed
+	@.venv-demo/bin/python examples/team_sandbox.py
 
 test: .venv/installed
 	$(BIN)/python $(PYTEST)

@@ -265,7 +265,7 @@ class Runner:
             self._failed += attempt.failed
             if pause is None:
                 self._processed += 1
-                self._unmarked += not self.engine.mark(job.delivery)
+                self._unmarked += not self.engine.mark((job.delivery,))
                 self._schedule.finish(job)
                 if job.lane.feed.held and not self._schedule.is_full(job.lane):
                     self.engine.hold(job.lane.feed, False)

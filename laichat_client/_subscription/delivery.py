@@ -52,12 +52,13 @@ class Delivery:
     the chat service, and raise ``ClosedError`` if the agent stops meanwhile.
     """
 
-    __slots__ = ("_message", "_origin", "_replay", "_responder", "_size")
+    __slots__ = ("_message", "_origin", "_replay", "_responder", "_sequence", "_size")
 
-    def __init__(self, message: Message, replay: bool, origin: Origin, size: int) -> None:
+    def __init__(self, message: Message, replay: bool, origin: Origin, sequence: int, size: int) -> None:
         self._message = message
         self._replay = replay
         self._origin = origin
+        self._sequence = sequence
         self._size = size
         self._responder: Responder | None = None
 
@@ -201,6 +202,6 @@ def size_of(delivery: Delivery) -> int:
 
 def with_responder(delivery: Delivery, responder: Responder) -> Delivery:
     """Return a copy whose calls go through another responder."""
-    copy = Delivery(delivery._message, delivery._replay, delivery._origin, delivery._size)  # noqa: SLF001
+    copy = Delivery(delivery._message, delivery._replay, delivery._origin, delivery._sequence, delivery._size)  # noqa: SLF001
     copy._responder = responder  # noqa: SLF001
     return copy

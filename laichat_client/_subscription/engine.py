@@ -234,23 +234,28 @@ class Engine:
 
     # Marking
 
-    def mark(self, delivery: Delivery) -> bool:
-        origin, message = delivery._origin, delivery._message  # noqa: SLF001
-        feed = origin.feed
+    def mark(self, deliveries: Iterable[Delivery]) -> bool:
+        """Return whether every mark counted."""
         with self.lock:
             if self.closed:
                 return False
-            if origin.generation == feed.ledger.live:
-                feed.ledger.mark(message.sequence)
-            elif feed.machine.phase is Phase.ENDED:
-                return False
-            elif feed.ledger.mark_late(origin.generation, message.sequence, message.id):
-                self.inbox.skip_finished(feed)
-            else:
-                return False
-            if feed.wants_marks:
-                self.driver.wake(feed)
-            return True
+            counted = True
+            for delivery in deliveries:
+                origin = delivery._origin  # noqa: SLF001
+                feed = origin.feed
+                if origin.generation == feed.ledger.live:
+                    feed.ledger.mark(delivery._sequence)  # noqa: SLF001
+                else:
+                    counted &= self._mark_late(feed, origin.generation, delivery.message)
+                if feed.wants_marks:
+                    self.driver.wake(feed)
+            return counted
+
+    def _mark_late(self, feed: Feed, generation: int, message: Message) -> bool:
+        if feed.machine.phase is Phase.ENDED or not feed.ledger.mark_late(generation, message.sequence, message.id):
+            return False
+        self.inbox.skip_finished(feed)
+        return True
 
     def request_flush(self) -> list[tuple[Feed, int | None, int]]:
         """Have the ACKs sent now, and return what ``await_flush`` must wait for."""

@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 import enum
-from dataclasses import dataclass
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from ..errors import ChatError
 
 # Commands
 
 
-@dataclass(frozen=True)
-class Open:
+class Open(NamedTuple):
     """Subscribe. With ``after``, check that position first, and backfill from it once the stream is ready."""
 
     stream: int
@@ -21,8 +19,7 @@ class Open:
     reuse_token: bool
 
 
-@dataclass(frozen=True)
-class Acknowledge:
+class Acknowledge(NamedTuple):
     stream: int
     sequence: int
     subscription_id: str
@@ -39,8 +36,7 @@ class Question(enum.Enum):
     """Make a cheap call."""
 
 
-@dataclass(frozen=True)
-class Probe:
+class Probe(NamedTuple):
     stream: int
     question: Question
     after: int
@@ -48,22 +44,19 @@ class Probe:
     reuse_token: bool
 
 
-@dataclass(frozen=True)
-class Cancel:
+class Cancel(NamedTuple):
     """Close the stream's connection. If it went silent, the client's other connections are suspect too."""
 
     silent: bool = False
 
 
-@dataclass(frozen=True)
-class Fail:
+class Fail(NamedTuple):
     """Raise this error from the application's loop."""
 
     error: ChatError
 
 
-@dataclass(frozen=True)
-class Log:
+class Log(NamedTuple):
     level: int
     text: str
 
@@ -73,40 +66,34 @@ Command: TypeAlias = Open | Acknowledge | Probe | Cancel | Fail | Log
 # Events
 
 
-@dataclass(frozen=True)
-class Ready:
+class Ready(NamedTuple):
     stream: int
 
 
-@dataclass(frozen=True)
-class Backfilled:
+class Backfilled(NamedTuple):
     stream: int
     up_to: int
 
 
-@dataclass(frozen=True)
-class StreamEnded:
+class StreamEnded(NamedTuple):
     stream: int
     error: ChatError
 
 
-@dataclass(frozen=True)
-class PositionLost:
+class PositionLost(NamedTuple):
     """The server no longer has the message at which a backfill was to start."""
 
     stream: int
     error: ChatError
 
 
-@dataclass(frozen=True)
-class AckAnswered:
+class AckAnswered(NamedTuple):
     ack: Acknowledge
     cursor: int = 0
     error: ChatError | None = None
 
 
-@dataclass(frozen=True)
-class ProbeAnswered:
+class ProbeAnswered(NamedTuple):
     probe: Probe
     sequence: int = 0
     """That of the message found, or 0."""

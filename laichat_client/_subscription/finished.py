@@ -33,11 +33,14 @@ class Finished:
     def set(self, sequence: int, value: int) -> bool:
         """Return ``False`` if there is no room. The oldest entries stay, as they are replayed first."""
         pairs = self._pairs
-        at = len(pairs) if sequence > self.highest else self._find(sequence)
+        if sequence > self.highest and len(pairs) < 2 * LIMIT:
+            self.highest = sequence
+            pairs.fromlist([sequence, value])
+            return True
+        at = self._find(sequence)
         if at < len(pairs) and pairs[at] == sequence:
             pairs[at + 1] = value
         elif len(pairs) < 2 * LIMIT:
-            self.highest = max(self.highest, sequence)
             pairs[at:at] = array("q", (sequence, value))
         else:
             return False

@@ -63,7 +63,7 @@ class Feed:
         self.ledger = ledger
         self.lock = lock
         self.frames: deque[bytes] = deque()
-        self.size = 0
+        self.bytes_in = self.bytes_out = 0  # Two counters, so that the reader and the consumers write one each.
         self.accepting = False  # Otherwise the reader's frames are discarded.
         self.has_turn = False  # Whether it is in the inbox's line of topics.
         self.held = False  # An agent that has enough of this topic's work leaves it out of that line.
@@ -101,78 +101,91 @@ class Inbox(queue.Queue[Any]):
         self._streak = 0
 
     def put(self, item: tuple[Feed, bytes], block: bool = True, timeout: float | None = None) -> None:
-        """Append a frame, waiting for room. A topic's empty queue admits any size."""
+        """Append a frame, waiting for room. A topic's empty queue admits any size.
+
+        A feed has only one reader, so the usual case needs no lock.
+        """
         feed, frame = item
-        with self.lock:
-            feed.machine.frame_at = monotonic()
-            if feed.size + len(frame) > self.bytes_each or len(feed.frames) >= self.maxsize:
-                self._wait_for_room(feed)
-            if not feed.accepting:
-                return
-            feed.frames.append(frame)
-            feed.size += len(frame)
-            if feed.ledger.finished:
-                self.skip_finished(feed)
-            if not feed.has_turn:
-                self.offer(feed)
-            elif self._sleepers:
-                self.not_empty.notify()
+        frames, feed.machine.frame_at = feed.frames, monotonic()  # Before the check below: drop() replaces the deque.
+        if feed.bytes_in - feed.bytes_out + len(frame) > self.bytes_each or len(frames) >= self.maxsize:
+            self._wait_for_room(feed)
+        if feed.accepting:
+            frames.append(frame)
+            feed.bytes_in += len(frame)
+            finished = feed.ledger.finished
+            if not feed.has_turn or self._sleepers or (finished and finished.highest > feed.ledger.newest):
+                with self.lock:
+                    self.skip_finished(feed)
+                    self.offer(feed)
 
     def get(self, block: bool = True, timeout: float | None = None) -> Delivery:
         """Return the next delivery, or raise ``Empty``."""
-        deadline = None if timeout is None else monotonic() + timeout
+        line, deadline = self.queue, None if timeout is None else monotonic() + timeout
         with self.lock:
-            while (delivery := self._get()) is None:
-                if not (block and self.wait(deadline)):
-                    raise queue.Empty
-            return delivery
+            while not self.halted:
+                if line:
+                    if not line[0].held and (delivery := self.take(line[0])) is not None:
+                        line.rotate(-1)
+                        return delivery
+                    self._end_turn()
+                elif not (block and self.wait(deadline)):
+                    break
+        raise queue.Empty
 
     def get_many(self, count: int, size: int) -> tuple[list[Delivery], int]:
         """Return what is queued now, up to a count and just past a size, and how many bytes that is."""
-        deliveries, total = [], 0
+        line, take, left = self.queue, self.take, size
+        deliveries: list[Delivery] = []
         with self.lock:
-            while count and total < size and (delivery := self._get()) is not None:
-                deliveries.append(delivery)
-                count, total = count - 1, total + delivery._size  # noqa: SLF001
-        return deliveries, total
-
-    def _get(self) -> Delivery | None:
-        line = self.queue
-        while line and not self.halted:
-            feed = line[0]
-            if not feed.held and (delivery := self.take(feed)) is not None:
-                line.rotate(-1)
-                return delivery
-            feed.has_turn = False
-            line.popleft()
-        return None
+            while line and len(deliveries) < count and left > 0 and not self.halted:
+                feed = line[0]
+                before = feed.bytes_out
+                for _ in range(max((count - len(deliveries)) // len(line), 1)):
+                    if (delivery := take(feed)) is None:
+                        self._end_turn()
+                        break
+                    deliveries.append(delivery)
+                    if feed.bytes_out - before >= left:
+                        break
+                else:
+                    line.rotate(-1)
+                left -= feed.bytes_out - before
+        return deliveries, size - left
 
     def take(self, feed: Feed, up_to: int = MAX_SEQUENCE) -> Delivery | None:
         """Hand out one topic's next message, if there is one up to that sequence. The lock must be held."""
         frames, ledger, origin = feed.frames, feed.ledger, feed.origin
         while frames:
             frame = frames[0]
-            decoded = decode(frame)
-            message = decoded.message
+            try:
+                decoded = _parse(frame)
+            except DECODE_ERRORS:
+                raise garbled() from None
+            message, size = decoded.message, len(frame)
             sequence = message.sequence
             if sequence > up_to:
                 return None
             if sequence:  # A marker has none.
                 # Into the ledger before it leaves the queue: wherever Ctrl-C strikes, no ACK can pass it.
                 ledger.deliver(sequence, message.id, posted_at(message))
+            feed.bytes_out += size
             frames.popleft()
-            feed.size -= len(frame)
             self._streak += 1
-            if ledger.finished:
+            if ledger.finished and ledger.finished.highest > sequence:
                 self.skip_finished(feed)
             if feed.machine.reader_blocked:
                 self._wake_reader_if_half_empty(feed)
             if sequence:
-                return Delivery(Message(message), decoded.replay, origin, len(frame))
-        feed.size = 0  # These two lines repair a take that Ctrl-C has cut short.
-        if feed.machine.reader_blocked:
+                return Delivery(Message(message), decoded.replay, origin, sequence, size)
+        if feed.machine.reader_blocked:  # In case Ctrl-C has cut the last take short.
             self._wake_reader_if_half_empty(feed)
         return None
+
+    def _end_turn(self) -> None:
+        feed = self.queue[0]
+        feed.has_turn = False
+        self.queue.popleft()
+        self.offer(feed)  # Its reader may have added a frame just before has_turn was cleared.
 
     def wait(self, deadline: float | None) -> bool:
         """Wait for a frame, with the lock held. It may return early; ``False`` means halted or timed out."""
@@ -194,9 +207,10 @@ class Inbox(queue.Queue[Any]):
 
     def offer(self, feed: Feed) -> None:
         """Put a topic in the line if it has frames to hand out."""
-        if feed.frames and not feed.has_turn and not feed.held:
-            self.queue.append(feed)
-            feed.has_turn = True
+        if feed.frames and not feed.held:
+            if not feed.has_turn:
+                self.queue.append(feed)
+                feed.has_turn = True
             if self._sleepers:
                 self.not_empty.notify()
 
@@ -207,7 +221,7 @@ class Inbox(queue.Queue[Any]):
             message = peek(frames[0])
             if not ledger.skip_if_finished(message.sequence, message.id):
                 return
-            feed.size -= len(frames.popleft())
+            feed.bytes_out += len(frames.popleft())
             self._wake_reader_if_half_empty(feed)
             if feed.wants_marks:
                 self._wake_machine(feed)
@@ -217,24 +231,25 @@ class Inbox(queue.Queue[Any]):
         if feed.frames and (oldest := peek(feed.frames[0])).sequence:
             feed.ledger.awaiting_replay[oldest.sequence] = 0, posted_at(oldest)
         # A new deque, since a signal handler may have interrupted a take from the old one.
-        feed.frames, feed.size, feed.accepting = deque(), 0, False
+        feed.accepting, feed.frames = False, deque()
         self.drops += 1
         self._wake_reader_if_half_empty(feed)
         self.not_empty.notify_all()
 
     def _wait_for_room(self, feed: Feed) -> None:
-        if not feed.frames:
-            return
-        self.not_empty.notify_all()  # A consumer that is letting frames gather need not wait any longer.
-        feed.machine.reader_blocked = True
-        if feed.wants_marks:
-            self._wake_machine(feed)
-        while feed.machine.reader_blocked:
-            feed.reader_wakeup.wait()
-        feed.machine.frame_at = monotonic()
+        with self.lock:
+            if not feed.frames:
+                return
+            self.not_empty.notify_all()  # A consumer that is letting frames gather need not wait any longer.
+            feed.machine.reader_blocked = True
+            if feed.wants_marks:
+                self._wake_machine(feed)
+            while feed.machine.reader_blocked:
+                feed.reader_wakeup.wait()
+            feed.machine.frame_at = monotonic()
 
     def _wake_reader_if_half_empty(self, feed: Feed) -> None:
         # Waking the reader for each free place would pass the GIL back and forth too.
-        if not feed.frames or (2 * len(feed.frames) <= self.maxsize and 2 * feed.size <= self.bytes_each):
+        if not feed.frames or (2 * len(feed.frames) <= self.maxsize and 2 * (feed.bytes_in - feed.bytes_out) <= self.bytes_each):
             feed.reader_wakeup.notify_all()
             feed.machine.reader_blocked = False

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterator
 from contextlib import closing
 
@@ -14,6 +15,7 @@ from .._transport.retry import retry, sleep_until
 from .._transport.status import ErrorKind, classify
 from ..errors import ChatError, ConfigError, NotFoundError, RpcError, UnavailableError
 from ..models import Message
+from . import turns
 from .delivery import Origin, Responder
 from .driver import Driver
 from .events import Backfilled, Event, Open, PositionLost, Ready, StreamEnded
@@ -21,6 +23,13 @@ from .inbox import Feed, decode
 from .machine import Phase
 
 _SMALLEST_WINDOW = 64 << 10
+_REPLAY = pb.DeliveryMessage(replay=True).SerializeToString()
+
+
+@functools.lru_cache(4096)
+def _replay_header(size: int) -> bytes:
+    """Return what turns an encoded message of this size into a frame. Protobuf takes fields in any order."""
+    return _REPLAY + pb.RawDeliveryMessage(message=bytes(size)).SerializeToString()[:-size]
 
 
 class Reader:
@@ -67,9 +76,7 @@ class Reader:
                 if command.after is not None:
                     self._backfill(connection, command, command.after)
                 self._catch_up(frames)
-                put = self._driver.inbox.put
-                for frame in frames:
-                    put((feed, frame))
+                self._relay(frames)
         raise AssertionError("a stream ends by raising")
 
     def _require_current(self, command: Open) -> None:
@@ -80,7 +87,7 @@ class Reader:
         feed = self._feed
         with feed.lock:
             self._driver.dispatch(feed, Ready(command.stream))
-            feed.accepting = feed.machine.delivering
+            feed.accepting, feed.bytes_out = feed.machine.delivering, feed.bytes_in
             if feed.origin.generation != feed.ledger.generation:
                 feed.origin = Origin(feed, feed.ledger.generation, self._responder)
 
@@ -106,6 +113,14 @@ class Reader:
                 if ledger.joined:
                     return
 
+    def _relay(self, frames: Iterator[bytes]) -> None:
+        feed, put, turn = self._feed, self._driver.inbox.put, turns.of_this_process()
+        machine = feed.machine
+        for frame in frames:
+            put((feed, frame))
+            if turn.holder is not machine:
+                turn.take(machine)
+
     # The application's own position
 
     def _check_position(self, connection: Connection, command: Open) -> ChatError | None:
@@ -125,11 +140,10 @@ class Reader:
     def _backfill(self, connection: Connection, command: Open, after: int) -> None:
         feed, inbox = self._feed, self._driver.inbox
         for page in paging.pages_after(lambda request: self._fetch(connection, command, request), feed.topic.id, after):
-            frame = pb.RawDeliveryMessage(replay=True)
             # One hold of the lock for the page and the event, so that a flush sees both or neither.
             with feed.lock:
-                for frame.message in page.messages:
-                    inbox.put((feed, frame.SerializeToString()))
+                for message in page.messages:
+                    inbox.put((feed, _replay_header(len(message)) + message))
                 self._require_current(command)
                 if page.messages:
                     after = paging.decode_message(page.messages[-1]).sequence

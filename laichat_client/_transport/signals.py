@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import threading
 from collections.abc import Callable
 
@@ -44,5 +43,7 @@ class Condition(threading.Condition):
         return True
 
     def notify(self, n: int = 1) -> None:
-        with contextlib.suppress(IndexError):  # A signal handler has woken the waiters in the meantime.
+        try:  # noqa: SIM105 - suppress() would add to the delay of a lone message.
             super().notify(n)
+        except IndexError:
+            pass  # A signal handler has woken the waiters in the meantime.
