@@ -1,4 +1,4 @@
-"""A TCP relay on loopback that can reset, refuse, freeze or delay its connections."""
+"""A TCP relay on loopback that can reset, refuse, freeze, delay or throttle its connections."""
 
 import contextlib
 import queue
@@ -9,7 +9,7 @@ import time
 
 
 class Link:
-    def __init__(self, upstream, latency=0.0):
+    def __init__(self, upstream, latency=0.0, rate=None):
         host, port = upstream.rsplit(":", 1)
         self._upstream = host, int(port)
         self._listener = socket.create_server(("127.0.0.1", 0), backlog=256)
@@ -19,6 +19,8 @@ class Link:
         self.address = f"127.0.0.1:{self._listener.getsockname()[1]}"
         self.latency = latency
         """Seconds in each direction, for new connections."""
+        self.rate = rate
+        """Bytes a second in each direction of each connection. The relay buffers the rest."""
         self.accepted = 0
         self.refusing = False
         self.swallowing = False
@@ -75,7 +77,7 @@ class Link:
 
     def _pump(self, source, sink):
         with contextlib.suppress(OSError):
-            for chunk in self._delayed(source) if self.latency else iter(lambda: source.recv(1 << 20), b""):
+            for chunk in self._delayed(source) if self.latency or self.rate else iter(lambda: source.recv(1 << 20), b""):
                 if source not in self._frozen:
                     sink.sendall(chunk)
         for end in (source, sink):
@@ -94,4 +96,7 @@ class Link:
         threading.Thread(target=receive, daemon=True).start()
         for due, chunk in iter(in_flight.get, None):
             time.sleep(max(due - time.monotonic(), 0))
-            yield chunk
+            step = int(self.rate / 50) if self.rate else len(chunk)
+            for at in range(0, len(chunk), step):
+                time.sleep(len(chunk[at : at + step]) / self.rate if self.rate else 0)
+                yield chunk[at : at + step]

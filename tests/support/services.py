@@ -48,7 +48,7 @@ class FakeService(Service):
         self.token, self.calls, self.delay = self.server.token, self.server.calls, self.server.delay
         self.streams, self.end_streams = self.server.open_streams, self.server.drop_streams
         self.fail, self.rotate_token = self.server.fail_next, self.server.rotate_token
-        self.reset, self.freeze = self.link.reset, self.link.freeze
+        self.reset, self.freeze, self.restore = self.link.reset, self.link.freeze, self.server.restore
         super().__init__()
 
     def add_topic(self, slug):
@@ -63,6 +63,9 @@ class FakeService(Service):
 
     def cursor(self, agent="bot", topic=None):
         return self.server.cursor(agent, topic or self.topic_id)
+
+    def rewind(self, agent="bot", topic=None):
+        self.server.rewind(agent, topic or self.topic_id)
 
     def heal(self, method):
         self.server.clear_faults()
@@ -91,7 +94,7 @@ class PeerService(Service):
         self.address = peer.address
         self.add_topic, self.calls, self.delay, self.streams = peer.topic, peer.calls, peer.delay, peer.streams
         self.reset, self.freeze, self.down, self.up = peer.reset, peer.freeze, peer.down, peer.up
-        self.connections = peer.connections
+        self.connections, self.restore = peer.connections, peer.restore
         self._rotations = {}
         super().__init__()
 
@@ -108,6 +111,9 @@ class PeerService(Service):
 
     def cursor(self, agent="bot", topic=None):
         return self.peer.cursor(agent, topic or self.topic_id)
+
+    def rewind(self, agent="bot", topic=None):
+        self.peer.rewind(agent, topic or self.topic_id)
 
     def fail(self, method, code, *, count=1, **options):
         self.peer.fail(method, grpc.StatusCode[code], count, **options)
