@@ -58,7 +58,7 @@ def post() -> ResponseReturnValue:
         content.encode()  # JSON can hold half of a surrogate pair, which is no text.
     except (AttributeError, KeyError, TypeError, ValueError):
         content = ""
-    if not content:
+    if not content or "\0" in content:  # The service cannot store NUL, so the SDK raises ValueError for it.
         abort(400, 'the body must be {"content": "some text"}')
     # All of the agent's posts share one space of keys. If callers have accounts, hash the account in too.
     given = request.headers.get("Idempotency-Key")

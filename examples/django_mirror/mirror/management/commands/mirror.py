@@ -1,0 +1,63 @@
+import logging
+import signal
+import time
+
+from django.core.management import BaseCommand
+from django.db import OperationalError, connection
+from django.db.models import Max
+
+from laichat_client import ALL_TOPICS, Client, ClosedError, DeadlineExceededError, Delivery, Topic, UnavailableError
+
+from ...chat import get_client
+from ...models import Message
+
+log = logging.getLogger(__name__)
+
+
+def mirror(client: Client, topics=ALL_TOPICS, batch_size: int = 500) -> None:
+    with client.subscribe_many(topics, after=newest_stored) as sub:
+        log.info("mirroring %d topics", len(sub.stats()))
+        for batch in sub.batches(batch_size, max_wait=0.2):
+            store(batch)
+            sub.mark_processed(batch)  # Only after the commit.
+
+
+def newest_stored(topic: Topic) -> int:
+    return Message.objects.filter(topic=topic.slug).aggregate(newest=Max("sequence", default=0))["newest"]
+
+
+def store(batch: list[Delivery]) -> None:
+    # One transaction. During a deployment, the process before this one may still commit the same rows.
+    Message.objects.bulk_create(map(row, batch), ignore_conflicts=True)
+
+
+def row(d: Delivery) -> Message:
+    return Message(
+        id=d.message.id,
+        topic=d.topic.slug,
+        sequence=d.message.sequence,
+        root_id=d.message.root_message_id,
+        parent_id=d.message.reply_to_message_id,
+        author_id=d.message.author_id,
+        content=d.message.content,
+        created_at=d.message.created_at,
+    )
+
+
+class Command(BaseCommand):
+    help = "Copy every topic into the database, and keep following. The table is the position, so kill it any time."
+
+    def handle(self, **options: object) -> None:
+        client = get_client()
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, lambda *_: client.close())
+        while True:
+            try:
+                return mirror(client)
+            except ClosedError:
+                return
+            # An open subscription waits out an outage of the chat by itself, but subscribing does not.
+            except (OperationalError, UnavailableError, DeadlineExceededError) as error:
+                log.warning("starting again in a second: %s", error)
+                connection.close()  # Outside a request, Django does not replace a broken connection.
+                time.sleep(1)
