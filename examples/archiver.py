@@ -7,11 +7,9 @@ import json
 import signal
 import sqlite3
 import sys
-from collections.abc import Iterable
 from contextlib import closing
-from itertools import islice
 
-from laichat_client import Client, Message
+from laichat_client import Client, Topic
 
 SCHEMA = """
 CREATE TABLE IF NOT EXISTS messages (id TEXT PRIMARY KEY, topic_id TEXT, sequence INTEGER, data TEXT);
@@ -19,28 +17,19 @@ CREATE INDEX IF NOT EXISTS in_order ON messages (topic_id, sequence);
 """
 
 
-def store(db: sqlite3.Connection, messages: Iterable[Message]) -> None:
-    rows = [(m.id, m.topic_id, m.sequence, json.dumps(m.to_dict())) for m in messages]
-    with db:  # A message may come twice; its id keeps it to one row.
-        db.executemany("INSERT OR IGNORE INTO messages VALUES (?, ?, ?, ?)", rows)
-
-
 def archive(client: Client, slug: str, db: sqlite3.Connection) -> None:
-    db.executescript(SCHEMA)
-    topic = client.get_topic(slug)
-    # Subscribe first: the stream then covers all that the backfill may miss.
-    with client.subscribe(topic) as sub:
-        # Rows are only ever added oldest first, so the newest one is where to resume.
-        query = "SELECT coalesce(max(sequence), 0) FROM messages WHERE topic_id = ?"
-        missing = client.history(topic, after=db.execute(query, [topic.id]).fetchone()[0])
-        while batch := list(islice(missing, 200)):
-            store(db, batch)
+    def newest_stored(topic: Topic) -> int:
+        return db.execute("SELECT max(sequence) FROM messages WHERE topic_id = ?", [topic.id]).fetchone()[0] or 0
 
+    db.executescript(SCHEMA)
+    with client.subscribe(slug, after=newest_stored) as sub:
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, lambda *_: sub.stop())
-        for d in sub:
-            store(db, [d.message])
-            sub.mark_processed(d)  # Only after the commit.
+        for batch in sub.batches(200):
+            rows = [(d.message.id, d.topic.id, d.message.sequence, json.dumps(d.message.to_dict())) for d in batch]
+            with db:  # If two runs overlap, a message's id keeps it to one row.
+                db.executemany("INSERT OR IGNORE INTO messages VALUES (?, ?, ?, ?)", rows)
+            sub.mark_processed(batch)  # Only after the commit.
 
 
 if __name__ == "__main__":

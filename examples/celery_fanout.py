@@ -8,14 +8,15 @@ A delivery is marked only after its task has succeeded, so any process may be ki
 run twice, and its reply is posted once. Tasks finish in any order.
 
 A task that has not succeeded within FANOUT_PATIENCE seconds, because it failed or was lost, is sent again.
-After five attempts the subscriber exits and names the message, at which the next run resumes. To
-skip such a message instead, let the task catch the error, store the message somewhere and return.
+After five attempts the subscriber exits and names the message, at which the next run resumes.
+``laichat skip TOPIC SEQUENCE`` gets past it.
 """
 
-import argparse
 import logging
 import os
 import signal
+import sys
+import threading
 import time
 from dataclasses import dataclass, field
 from typing import Any
@@ -47,63 +48,42 @@ class Job:
     delivery: Delivery
     attempts: list[AsyncResult] = field(default_factory=list)
     overdue_at: float = 0.0
-    done: bool = False
 
-    def advance(self) -> None:
-        """Notice success, and send the task if it is new or overdue."""
-        self.done = self.done or any(attempt.successful() for attempt in self.attempts)
-        if self.done or time.monotonic() < self.overdue_at:
-            return
+    def send(self) -> None:
         message = self.delivery.message
         if self.attempts:
             log.warning("the task for message %s is overdue, in state %s", message.id, self.attempts[-1].state)
         if len(self.attempts) == ATTEMPTS:
-            raise SystemExit(f"giving up on message {message.id}, which stays unacknowledged")
+            raise SystemExit(f"giving up on message {message.id} (sequence {message.sequence}), which stays unmarked")
         # Expiry spares returning workers the stale copies, and argsrepr keeps the text out of Celery's logs.
         self.attempts.append(answer.apply_async([message.to_dict()], expires=PATIENCE, argsrepr=message.id))
         self.overdue_at = time.monotonic() + PATIENCE
 
 
-class FanOut:
-    def __init__(self, sub: Subscription) -> None:
-        self.sub = sub
-        self.jobs: dict[str, Job] = {}
-        self.stopped = False
-
-    def run(self) -> None:
-        while not self.stopped:
-            self.take_deliveries()
-            for message_id, job in list(self.jobs.items()):
-                job.advance()
-                # A mark is refused after a reconnect. The job then waits for the replayed delivery.
-                if job.done and self.sub.mark_processed(job.delivery):
-                    for attempt in self.jobs.pop(message_id).attempts:
-                        attempt.forget()
-            time.sleep(POLL_INTERVAL)
-
-    def take_deliveries(self) -> None:
-        while sum(not job.done for job in self.jobs.values()) < MAX_IN_FLIGHT and (d := self.sub.get(timeout=0)):
+def fan_out(sub: Subscription, stopped: threading.Event) -> None:
+    jobs: dict[str, Job] = {}
+    while not stopped.is_set():
+        while len(jobs) < MAX_IN_FLIGHT and (d := sub.get(timeout=0)):
             if d.message.author_type is AuthorType.HUMAN:
-                self.jobs.setdefault(d.message.id, Job(d)).delivery = d  # A replay joins the job that it had.
+                jobs.setdefault(d.message.id, Job(d))  # A reconnect brings unfinished messages again.
             else:
-                self.sub.mark_processed(d)
-
-    def stop(self, *_: object) -> None:
-        """Unfinished messages stay unmarked, so the next run gets them."""
-        self.stopped = True
-
-
-def main(topic: str) -> None:
-    with client, client.subscribe(topic) as sub:
-        fan_out = FanOut(sub)
-        for signum in (signal.SIGTERM, signal.SIGINT):
-            signal.signal(signum, fan_out.stop)
-        log.info("listening to %s", topic)
-        fan_out.run()
+                sub.mark_processed(d)
+        for message_id, job in list(jobs.items()):
+            if any(attempt.successful() for attempt in job.attempts):
+                sub.mark_processed(job.delivery)
+                for attempt in jobs.pop(message_id).attempts:
+                    attempt.forget()
+            elif time.monotonic() >= job.overdue_at:
+                job.send()
+        time.sleep(POLL_INTERVAL)
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description="Hand a topic's messages to Celery workers.")
-    parser.add_argument("topic")
     logging.basicConfig(level=logging.INFO)
-    main(parser.parse_args().topic)
+    # With remember_marks, a task that outlasts a reconnect still counts.
+    with client, client.subscribe(sys.argv[1], remember_marks=True) as sub:
+        stopped = threading.Event()
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, lambda *_: stopped.set())  # The next run gets the unfinished messages.
+        log.info("listening to %s", sys.argv[1])
+        fan_out(sub, stopped)

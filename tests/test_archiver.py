@@ -31,14 +31,14 @@ def test_the_archiver_has_no_gap_and_no_duplicate_across_kills(service, client, 
     assert [Message.from_dict(json.loads(data)) for data in rows("data")] == list(client.history("ops", after=0))
 
 
-def test_the_archiver_subscribes_before_it_backfills_and_marks_only_what_it_stored(service, tmp_path):
+def test_the_archiver_marks_only_what_it_stored(service, tmp_path):
     with Child(EXAMPLES / "archiver.py", "ops", tmp_path / "chat.db", env=service.environment()) as child:
-        until(lambda: service.calls("History"))
-        assert service.streams() == 1
+        until(lambda: service.streams())
         (stored,) = service.say()
         until(lambda: service.cursor() == stored)
         with closing(sqlite3.connect(tmp_path / "chat.db")) as db:
             db.execute("DROP TABLE messages")
         service.say()
-        assert child.finish()[0] == 1
+        status, _, errors = child.finish()
+    assert (status, "no such table" in errors) == (1, True)
     assert service.cursor() == stored

@@ -7,10 +7,25 @@ import sys
 import pytest
 import redis
 
+from ..support.waiting import until
 from .programs import EXAMPLES, ask, assert_all_answered_once, free_port, installed
 
 POST = "AgentPostMessage"
 POOL_SIZE = 2
+
+# The worker imports this beside the example. It takes over the task's name.
+CONSULTING_TASK = """
+from celery_fanout import Message, app, client
+
+app.tasks.unregister("fanout.answer")
+
+@app.task(name="fanout.answer")
+def consult(data):
+    message = Message.from_dict(data)
+    story = " / ".join(f"{author.name}: {earlier.content}" for earlier, author in client.get_context(message))
+    question = client.reply(message, story, step="consult")
+    client.reply(message, client.wait_for_reply(question, timeout=30).content)
+"""
 
 
 class Cluster:
@@ -21,10 +36,10 @@ class Cluster:
         server.wait_for_log("Ready to accept connections")
         self._url = f"redis://127.0.0.1:{port}"
 
-    def worker(self):
+    def worker(self, *options):
         worker = self._start(
             *(sys.executable, "-m", "celery", "--app=celery_fanout", "worker"),
-            *("--pool=prefork", f"--concurrency={POOL_SIZE}", "--loglevel=INFO", "--without-mingle"),
+            *("--pool=prefork", f"--concurrency={POOL_SIZE}", "--loglevel=INFO", "--without-mingle", *options),
             env=self._fake.environment(REDIS_URL=self._url, PYTHONPATH=EXAMPLES),
         )
         worker.wait_for_log(" ready.")
@@ -124,3 +139,21 @@ def test_without_workers_a_bounded_number_of_messages_is_sent_before_giving_up(c
     assert f"giving up on message {questions[0].id}" in subscriber.stderr
     assert {data["id"]: data for data in cluster.queued_messages()} == {m.id: m.to_dict() for m in questions[:32]}
     assert fake.cursor() == 0
+
+
+def test_a_task_can_read_the_context_and_wait_for_a_reply(cluster, fake, tmp_path):
+    (tmp_path / "consulting.py").write_text(CONSULTING_TASK)
+    root = fake.server.say("ops", "The disk is full.", author="Alice")
+    cluster.worker("--include=consulting")
+    cluster.subscriber()
+    message = fake.server.say("ops", "Which one?", author="Bob", reply_to=root)
+    question = fake.server.wait_for_reply(message, timeout=15)
+    assert question.content == "Alice: The disk is full. / Bob: Which one?"
+
+    polls = fake.calls("History")
+    until(lambda: fake.calls("History") > polls)
+    fake.client("dba").reply(question, "The second.")
+    fake.server.wait_until_processed("bot", message, timeout=15)
+    replies = [m.content for m in fake.server.messages("ops") if m.reply_to_message_id == message.id]
+    assert replies == [question.content, "The second."]
+    assert fake.calls("Subscribe") == 1, "the worker must not evict the subscriber"
