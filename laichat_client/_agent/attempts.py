@@ -47,8 +47,8 @@ class Attempts:
         """
         try:
             if job.error is not None and (on_error := self._handlers.on_error) is not None:
-                error, delivery = job.error, self._delivery(job, attempt, "error")
-                self._within_hooks(delivery, lambda: _finish(on_error(delivery, error), attempt))
+                delivery = self._delivery(job, attempt, "error")
+                self._within_hooks(delivery, _call_on_error, on_error, delivery, job.error, attempt)
             else:
                 self._route_and_handle(job, attempt)
         except BaseException as raised:
@@ -65,36 +65,36 @@ class Attempts:
         # The choice is kept. If it were asked again, a filter could disown the message that its handler failed on.
         routes = iter([job.route]) if job.route else self._handlers.candidates(job, self._directory)
         first = next(routes, None)
-        if first is None or (first.when is None and self._is_answered(job, first, attempt)):
+        if first is None or (first.skip_answered and first.when is None and self._is_answered(job, attempt)):
             return
         delivery = self._delivery(job, attempt, "reply")
         attempt.single_reply = first.skip_answered
+        self._within_hooks(delivery, self._handle, job, attempt, delivery, chain((first,), routes))
 
-        def handle() -> None:
-            for route in chain([first], routes):
-                if route is job.route or route.when is None or _decision(route.when(delivery)):
-                    if (route is not first or route.when) and self._is_answered(job, route, attempt):
-                        return
-                    job.route, attempt.single_reply = route, route.skip_answered
-                    # Choosing may have taken a while, and the topic may have a new owner by now.
-                    attempt.void |= attempt.is_stopping() or not job.lane.is_live
-                    if not attempt.void:
-                        _finish(route.handler(delivery), attempt)
+    def _handle(self, job: Job, attempt: Attempt, delivery: Delivery, routes: Iterator[Route]) -> None:
+        for route in routes:
+            if route.when is None or route is job.route or _decision(route.when(delivery)):
+                if route.skip_answered and self._is_answered(job, attempt):
                     return
+                job.route, attempt.single_reply = route, route.skip_answered
+                # Choosing may have taken a while, and the topic may have a new owner by now.
+                if attempt.is_stopping() or not job.lane.is_live:
+                    attempt.void = True
+                elif (result := route.handler(delivery)) is not None:
+                    _finish(result, attempt)
+                return
 
-        self._within_hooks(delivery, handle)
-
-    def _is_answered(self, job: Job, route: Route, attempt: Attempt) -> bool:
-        if not (route.skip_answered and job.delivery.replay and job.route is None):
+    def _is_answered(self, job: Job, attempt: Attempt) -> bool:
+        if not job.delivery.replay or job.route is not None:
             return False
         message = job.delivery.message
         with attempt.waiting():
             service = HandlerCalls(self._service, message, "", attempt).interruptible()
             return job.lane.answers.has_answer(message, service, self._directory.author_id)
 
-    def _within_hooks(self, delivery: Delivery, work: Callable[[], None]) -> None:
+    def _within_hooks(self, delivery: Delivery, work: Callable[..., None], *args: object) -> None:
         if not self._handlers.hooks:
-            work()
+            work(*args)
             return
         failure = None
         with ExitStack() as stack:
@@ -105,7 +105,7 @@ class Attempts:
                     raise TypeError(f"the hook {name} returned a {type(manager).__name__}, not a context manager")
                 stack.enter_context(manager)
             try:
-                work()
+                work(*args)
             except BaseException as error:
                 failure = error
                 raise
@@ -148,10 +148,14 @@ class Attempts:
         return error is not attempt.gave_up_on and job.judge.is_outage(error, monotonic())
 
 
+def _call_on_error(
+    on_error: Callable[[Delivery, Exception], object], delivery: Delivery, error: Exception, attempt: Attempt
+) -> None:
+    _finish(on_error(delivery, error), attempt)
+
+
 def _finish(result: object, attempt: Attempt) -> None:
     """Await what an async handler returned. A generator's body has not run, so that is no success."""
-    if result is None:
-        return
     if inspect.isawaitable(result):
         event_loop.require_threads("the handler")
         outcome, attempt.cancel_task = event_loop.start(result)

@@ -39,17 +39,18 @@ class OutageJudge:
 class Attempt:
     """One run of a handler or of ``on_error``, as its calls and ``health()`` see it."""
 
-    def __init__(self, is_stopping: Callable[[], bool]) -> None:
+    void = False
+    """Stopping has ended one of its waits, so whatever the handler does next does not count."""
+    failed = False
+    single_reply = False
+    gave_up_on: ChatError | None = None
+    cancel_task: Callable[[], object] | None = None
+    _waiting_since = 0.0
+
+    def __init__(self, is_stopping: Callable[[], bool], now: float) -> None:
         self.is_stopping = is_stopping
-        self.void = False
-        """Stopping has ended one of its waits, so whatever the handler does next does not count."""
-        self.single_reply = False
-        self.gave_up_on: ChatError | None = None
-        self.failed = False
-        self.cancel_task: Callable[[], object] | None = None
-        self._began = monotonic()
+        self._began = now
         self._calls: list[float] = []  # One entry for each call in progress.
-        self._waiting_since = 0.0
 
     def cancel(self) -> bool:
         """Cancel the handler if it is async, and return whether it is."""

@@ -11,6 +11,7 @@ import contextvars
 import logging
 import queue
 import threading
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -33,6 +34,7 @@ log = logging.getLogger("laichat_client.agent")
 
 _JOIN_INTERVAL = 0.25
 _CANCEL_GRACE = 0.5
+_LOCK_POLL_INTERVAL = 0.0005
 
 
 @dataclass(frozen=True)
@@ -81,7 +83,7 @@ class Runner:
         self._changed = Condition(self._lock)
         self._schedule = Schedule(settings.options.max_queued_bytes // 2, serial=settings.workers == 1)
         self._at_work: set[Attempt] = set()
-        self._processed = self._failed = self._unmarked = 0
+        self._processed = self._failed = self._unmarked = self._idle_workers = 0
         self._stopping = self._hurrying = self._drained = False
         self._failure: BaseException | None = None
 
@@ -208,11 +210,11 @@ class Runner:
                     return
                 if self._handlers.needs_parents:
                     directory.remember(delivery.message)
-                had_work = schedule.has_work
+                had_work = bool(schedule.turns)
                 lane = schedule.admit(delivery, monotonic())
                 if schedule.is_full(lane):
                     engine.hold(lane.feed, True)
-                if not had_work and schedule.has_work:
+                if not had_work and schedule.turns:
                     self._work.notify()
 
     def _drain(self) -> None:
@@ -235,44 +237,55 @@ class Runner:
     # The worker threads
 
     def _serve(self, attempts: Attempts, context: contextvars.Context) -> None:
-        while work := self._next_job():
+        with self._lock:
+            work = self._next_job()
+        while work:
             job, attempt = work
             try:
                 pause = context.copy().run(attempts.make, job, attempt)
             except HandlerError as failure:
                 self.stop(failure)
                 pause = 0.0
-            self._settle(job, attempt, pause)
+            # A thread that blocks on a lock gets it before it gets the GIL, and every other worker then
+            # queues behind it, for each message. Polling avoids that convoy.
+            while not self._lock.acquire(blocking=False):
+                time.sleep(_LOCK_POLL_INTERVAL)
+            try:
+                self._settle(job, attempt, pause)
+                work = self._next_job()
+            finally:
+                self._lock.release()
 
     def _next_job(self) -> tuple[Job, Attempt] | None:
-        schedule = self._schedule
-        with self._lock:
-            while not self._is_stopping():
-                next_attempt_in = schedule.release_due(monotonic())
-                if job := schedule.start():
-                    # Pass the baton: another worker takes the next job, or else watches the postponed ones.
-                    if schedule.has_work or next_attempt_in is not None:
-                        self._work.notify()
-                    attempt = Attempt(self._is_stopping)
-                    self._at_work.add(attempt)
-                    return job, attempt
-                self._work.wait(next_attempt_in)
+        schedule, driver = self._schedule, self.engine.driver
+        while not driver.stopped:
+            now = monotonic()
+            next_attempt_in = schedule.release_due(now)
+            if job := schedule.start():
+                # Another worker takes the next job, or else watches the postponed ones.
+                if self._idle_workers and (schedule.turns or next_attempt_in is not None):
+                    self._work.notify()
+                attempt = Attempt(self._is_stopping, now)
+                self._at_work.add(attempt)
+                return job, attempt
+            self._idle_workers += 1
+            self._work.wait(next_attempt_in)
+            self._idle_workers -= 1
         return None
 
     def _settle(self, job: Job, attempt: Attempt, pause: float | None) -> None:
-        with self._lock:
-            self._at_work.remove(attempt)
-            self._failed += attempt.failed
-            if pause is None:
-                self._processed += 1
-                self._unmarked += not self.engine.mark((job.delivery,))
-                self._schedule.finish(job)
-                if job.lane.feed.held and not self._schedule.is_full(job.lane):
-                    self.engine.hold(job.lane.feed, False)
-            else:
-                self._schedule.postpone(job, monotonic() + pause)
-            if self._stopping:
-                self._changed.notify_all()
+        self._at_work.remove(attempt)
+        self._failed += attempt.failed
+        if pause is None:
+            self._processed += 1
+            self._unmarked += not self.engine.mark((job.delivery,))
+            self._schedule.finish(job)
+            if job.lane.feed.held and not self._schedule.is_full(job.lane):
+                self.engine.hold(job.lane.feed, False)
+        else:
+            self._schedule.postpone(job, monotonic() + pause)
+        if self._stopping:
+            self._changed.notify_all()
 
 
 def _start_thread(name: str, target: Callable[..., None], *args: object) -> None:

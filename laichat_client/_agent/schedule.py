@@ -75,7 +75,8 @@ class Schedule:
         self._serial = serial
         self._size = 0
         self._lanes: dict[Feed, Lane] = {}
-        self._turns: OrderedDict[Lane, None] = OrderedDict()
+        self.turns: OrderedDict[Lane, None] = OrderedDict()
+        """The topics that may have a job to start."""
         self._postponed: list[tuple[float, int, Job]] = []
         self._order = itertools.count()
 
@@ -108,18 +109,14 @@ class Schedule:
         over_budget = self._size >= self._max_bytes and lane.size * len(self._lanes) >= self._max_bytes
         return len(lane.jobs) >= MAX_JOBS or (over_budget and bool(lane.jobs))
 
-    @property
-    def has_work(self) -> bool:
-        return bool(self._turns)
-
     def start(self) -> Job | None:
-        while self._turns:
-            lane, _ = self._turns.popitem(last=False)
+        while self.turns:
+            lane, _ = self.turns.popitem(last=False)
             if lane.runnable and lane.is_live:
                 _, job = heapq.heappop(lane.runnable)
                 job.started = True
                 if lane.runnable:
-                    self._turns[lane] = None
+                    self.turns[lane] = None
                 return job
         return None
 
@@ -145,7 +142,7 @@ class Schedule:
 
     def _release(self, job: Job) -> None:
         heapq.heappush(job.lane.runnable, (job.order, job))
-        self._turns[job.lane] = None
+        self.turns[job.lane] = None
 
     def _forget(self, job: Job) -> None:
         del job.lane.jobs[job.id]
@@ -161,4 +158,4 @@ class Schedule:
         lane.lines = {job.conversation: deque([job]) for job in lane.jobs.values()}
         lane.runnable = sorted(entry for entry in lane.runnable if entry[1].started)
         lane.generation, lane.answers = generation, Answers()
-        self._turns[lane] = None
+        self.turns[lane] = None

@@ -79,6 +79,7 @@ class Engine:
     def open(self, topics: list[Topic], deadline: float, *, follow_new: bool = False) -> None:
         """Return once every topic is ready. After an error, the caller must close the engine."""
         greenlets.refuse_eventlet()
+        self.options.reconnect.delay(1)  # This imports tenacity now, and not later under the lock.
         timeout = max(deadline - monotonic(), 0.0)  # The application's after= function is not on the clock.
         positions = [self.options.position(topic) for topic in topics]
         driver = self.driver

@@ -27,10 +27,21 @@ from .events import Open
 from .ledger import Ledger
 from .machine import Machine
 
+_LARGE_FRAME_BYTES = 32 << 10
 _BURST = 3  # This many frames in a row, without waiting, are a burst.
 _BURST_PAUSE = 0.002  # A longer pause was no faster.
 
 _parse = pb.DeliveryMessage.FromString
+
+
+class _LargeFrame:
+    """A frame that the reader has decoded, so that the allocator can reuse its bytes for the next one."""
+
+    def __init__(self, frame: bytes) -> None:
+        self.decoded, self._size = _parse(frame), len(frame)
+
+    def __len__(self) -> int:
+        return self._size
 
 
 def decode(frame: bytes) -> pb.DeliveryMessage:
@@ -40,10 +51,10 @@ def decode(frame: bytes) -> pb.DeliveryMessage:
         raise garbled() from None
 
 
-def peek(frame: bytes) -> pb.Message:
+def peek(frame: bytes | _LargeFrame) -> pb.Message:
     """Return a queued frame's message. A garbled one reads as empty here, and is reported when it is taken."""
     with contextlib.suppress(*DECODE_ERRORS):
-        return _parse(frame).message
+        return (_parse(frame) if isinstance(frame, bytes) else frame.decoded).message
     return pb.Message()
 
 
@@ -62,7 +73,7 @@ class Feed:
         self.machine = machine
         self.ledger = ledger
         self.lock = lock
-        self.frames: deque[bytes] = deque()
+        self.frames: deque[bytes | _LargeFrame] = deque()
         self.bytes_in = self.bytes_out = 0  # Two counters, so that the reader and the consumers write one each.
         self.accepting = False  # Otherwise the reader's frames are discarded.
         self.has_turn = False  # Whether it is in the inbox's line of topics.
@@ -105,7 +116,11 @@ class Inbox(queue.Queue[Any]):
 
         A feed has only one reader, so the usual case needs no lock.
         """
+        frame: bytes | _LargeFrame
         feed, frame = item
+        if len(frame) >= _LARGE_FRAME_BYTES:
+            with contextlib.suppress(*DECODE_ERRORS):  # A garbled frame is reported when its turn comes.
+                frame = _LargeFrame(item[1])
         frames, feed.machine.frame_at = feed.frames, monotonic()  # Before the check below: drop() replaces the deque.
         if feed.bytes_in - feed.bytes_out + len(frame) > self.bytes_each or len(frames) >= self.maxsize:
             self._wait_for_room(feed)
@@ -158,7 +173,7 @@ class Inbox(queue.Queue[Any]):
         while frames:
             frame = frames[0]
             try:
-                decoded = _parse(frame)
+                decoded = _parse(frame) if isinstance(frame, bytes) else frame.decoded
             except DECODE_ERRORS:
                 raise garbled() from None
             message, size = decoded.message, len(frame)
@@ -250,6 +265,8 @@ class Inbox(queue.Queue[Any]):
 
     def _wake_reader_if_half_empty(self, feed: Feed) -> None:
         # Waking the reader for each free place would pass the GIL back and forth too.
-        if not feed.frames or (2 * len(feed.frames) <= self.maxsize and 2 * (feed.bytes_in - feed.bytes_out) <= self.bytes_each):
+        if not feed.frames or (
+            2 * len(feed.frames) <= self.maxsize and 2 * (feed.bytes_in - feed.bytes_out) <= self.bytes_each
+        ):
             feed.reader_wakeup.notify_all()
             feed.machine.reader_blocked = False

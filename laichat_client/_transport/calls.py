@@ -87,9 +87,10 @@ class Transport:
             first = error
 
         def should_retry(error: ChatError) -> bool:
-            if isinstance(error, DeadlineExceededError) and error is not first and monotonic() >= deadline:
+            in_time = monotonic() < deadline - _LAST_ATTEMPT
+            if isinstance(error, DeadlineExceededError) and error is not first and not in_time:
                 raise first  # It says why the time ran out.
-            return classify(error) is ErrorKind.OUTAGE and monotonic() < deadline - _LAST_ATTEMPT
+            return in_time and classify(error) is ErrorKind.OUTAGE
 
         def sleep(seconds: float) -> None:
             sleep_until(min(monotonic() + seconds, deadline - _LAST_ATTEMPT), interrupt or self.require_open)

@@ -24,6 +24,7 @@ from .clock import monotonic
 from .retry import Interrupt
 from .status import failed_to_connect
 from .tls import Tls, tls_hint
+from .tracing import redact_beneath_instrumentation
 
 MAX_MESSAGE_BYTES = 64 << 20
 WINDOW_BYTES = 32 << 20
@@ -85,6 +86,7 @@ class Connection:
                 self._channel = grpc.insecure_channel(endpoint.target, options)
             else:
                 self._channel = grpc.secure_channel(endpoint.target, credentials, options)
+        redact_beneath_instrumentation(self._channel)
         self.closed = False
         self._endpoint = endpoint
         self._stubs: dict[object, Any] = {}

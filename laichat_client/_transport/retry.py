@@ -1,4 +1,4 @@
-"""Backoff and retries, on tenacity."""
+"""Backoff and retries, on tenacity. It is imported at the first failure, so that scripts start sooner."""
 
 from __future__ import annotations
 
@@ -6,13 +6,14 @@ import functools
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TypeAlias, TypeVar
-
-from tenacity import RetryCallState, Retrying, retry_if_exception, wait_exponential, wait_random_exponential
+from typing import TYPE_CHECKING, TypeAlias, TypeVar
 
 from ..errors import ChatError
 from . import checks
 from .clock import monotonic
+
+if TYPE_CHECKING:
+    from tenacity import Retrying
 
 T = TypeVar("T")
 Interrupt: TypeAlias = Callable[[], None]
@@ -36,12 +37,16 @@ class Backoff:
 
     @functools.cached_property
     def _policy(self) -> Retrying:
+        from tenacity import Retrying, wait_exponential, wait_random_exponential
+
         # Half of each pause is fixed. Full jitter can come out near zero many times, which hammers a failing server.
         half = self.initial / 2, checks.seconds("maximum", self.maximum) / 2
         return Retrying(wait=wait_exponential(*half) + wait_random_exponential(*half))
 
     def delay(self, failures: int) -> float:
         """Return the pause after this many failures in a row."""
+        from tenacity import RetryCallState
+
         state = RetryCallState(self._policy, None, (), {})
         state.attempt_number = failures
         return self._policy.wait(state)
@@ -66,6 +71,8 @@ def retry(
 
     Callers make that first attempt themselves, because entering tenacity costs a tenth of a whole call.
     """
+    from tenacity import Retrying, retry_if_exception
+
     sleep(backoff.delay(1))
     retrying = Retrying(
         retry=retry_if_exception(lambda error: isinstance(error, ChatError) and should_retry(error)),
