@@ -10,6 +10,7 @@ import sys
 import termios
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
+from importlib import metadata
 from types import SimpleNamespace
 
 import pytest
@@ -293,3 +294,30 @@ def test_the_sandbox_keeps_a_half_typed_line_and_restores_the_terminal_when_it_i
         finally:
             child.terminate()
         assert child.wait(30) == 143 and echoes()
+
+
+def test_version():
+    assert run(clean_environment(), "--version") == (0, f"laichat {metadata.version('laichat-client')}\n", "")
+
+
+def test_skip_acknowledges_the_first_waiting_message_and_no_other(service):
+    first, second = service.backlog(2, content="poison", gap=1)
+    assert f"first one is #{first}" in failure(service.environment(), "skip", "ops", second)
+    subscriptions = service.calls("Subscribe")
+    assert "no message #3" in failure(service.environment(), "skip", "ops", 3)
+    assert (service.cursor(), service.calls("Subscribe")) == (0, subscriptions)
+    assert output(service, "skip", "ops", f"#{first}").endswith("Alice: poison\n")
+    assert f"first one is #{second}" in failure(service.environment(), "skip", "ops", first)
+    assert service.cursor() == first and "replaces" in output(service, "skip", "--help")
+
+
+def test_the_sandbox_hosts_a_team_with_two_variables_each():
+    with Child("-m", "laichat_client", "sandbox", "--agent", "ann", "--agent", "bob", env=clean_environment()) as child:
+        exports = []
+        while "Ctrl-D" not in (line := child.line()):
+            exports += re.findall("export (.*)=(.*)", line)
+        assert [name for name, _ in exports] == ["LAICHAT_ADDRESS", "LAICHAT_TOKEN"] * 2
+        for name, address, token in zip(["ann", "bob"], exports[::2], exports[1::2], strict=True):
+            with Client(address[1], token[1]) as client:
+                assert client.get_my_participant().agent_id == name
+                assert len(client.list_topic_participants("general")) == 2

@@ -1,5 +1,5 @@
 import uuid
-from contextlib import closing
+from contextlib import closing, suppress
 
 import pytest
 
@@ -61,6 +61,20 @@ BAD_INPUT = [
     (lambda c: c.post_message("ops", " \n"), ValueError, "content is empty"),
     (lambda c: c.post_message("ops", b"hi"), TypeError, "content"),
     (lambda c: c.post_message("ops", "a\ud800"), ValueError, "content .*surrogate"),
+    (lambda c: c.post_message("ops", "a\0b"), ValueError, "content .*NUL"),
+    (lambda c: c.update_profile(aliases={"ru": "\0"}), ValueError, "alias .*NUL"),
+    (lambda c: c.get_context(UNKNOWN_ID, recent=-1), ValueError, "recent"),
+    (lambda c: c.wait_for_reply(UNKNOWN_ID, timeout=None), TypeError, "timeout"),
+    (lambda c: c.wait_for_reply(UNKNOWN_ID, timeout=1, when="yes"), TypeError, "when"),
+    (lambda c: c.subscribe("ops", after=None), ValueError, "after=0"),
+    (lambda c: c.subscribe("ops", after="7"), TypeError, "after"),
+    (lambda c: c.subscribe("ops", after=True), TypeError, "after"),
+    (lambda c: c.subscribe("ops", after=-1), ValueError, "after"),
+    (lambda c: c.subscribe_many([]), ValueError, "topics is empty"),
+    (lambda c: c.subscribe_many("ops"), TypeError, "topics must be a list"),
+    (lambda c: c.subscribe_many(["ops", 7]), TypeError, "topic"),
+    (lambda c: c.subscribe_many(["ops"], after=7), ValueError, "after must be 0 or a function"),
+    (lambda c: c.subscribe_many(["ops"], max_queue=7), TypeError, "subscribe_many.*'max_queue'"),
     (lambda c: c.post_message("", "hi"), ValueError, "topic is empty"),
     (lambda c: c.post_message(["ops"], "hi"), TypeError, "topic"),
     (lambda c: c.post_message("ops", "hi", idempotency_key=""), ValueError, "idempotency_key"),
@@ -152,13 +166,15 @@ def test_a_key_from_another_topic_or_parent_is_a_conflict(service, client):
             client.post_message(topic, "first", reply_to=parent, idempotency_key="key")
 
 
-def test_a_reply_is_posted_once_for_each_step(service, client):
+def test_a_reply_is_posted_once_for_each_step(service, client, caplog):
     service.say()
     question = next(client.history("ops"))
     answer = client.reply(question, "yes").message
     assert (answer.reply_to_message_id, answer.root_message_id, answer.reply_depth) == (question.id, question.id, 1)
     assert (answer.author_type, answer.source) == (AuthorType.AGENT, MessageSource.AGENT)
+    assert client.reply(question, "yes").duplicated and not caplog.messages
     assert service.client().reply(question.id.upper(), "yes, again").message == answer
+    assert [question.id in text and "dropped" in text for text in caplog.messages] == [True]
     assert client.post_message(
         "ops", "?", reply_to=question, idempotency_key=reply_key(question.id, "reply")
     ).duplicated
@@ -298,3 +314,22 @@ def test_avatars_come_from_bytes_or_a_path(client, tmp_path):
     hashes = [client.upload_avatar(image).avatar_hash for image in (PNG, tmp_path / "face", JPEG, WEBP)]
     assert hashes[0] == hashes[1] and len({*hashes, ""}) == 4
     assert client.delete_avatar().avatar_hash == ""
+
+
+@pytest.mark.parametrize(
+    ("code", "details", "calls"),
+    [
+        ("NOT_FOUND", "no agent 'RST_STREAM'", 1),
+        ("INVALID_ARGUMENT", "Stream removed", 1),
+        ("INTERNAL", "Received RST_STREAM with error code 2", 2),
+        ("UNAVAILABLE", "upstream connect error: TLS error: WRONG_VERSION_NUMBER", 2),
+        ("UNAVAILABLE", "upstream: certificate has expired", 2),
+    ],
+)
+def test_an_errors_text_counts_only_under_a_proxys_code(service, client, code, details, calls):
+    service.fail("ListTopics", code, details=details)
+    with suppress(RpcError):
+        client.list_topics()
+    assert service.calls("ListTopics") == calls
+    service.fail("ListTopics", code, details=details, count=1000)
+    assert str(pytest.raises(RpcError, client.list_topics, timeout=0.3).value) == f"{code}: {details}"

@@ -2,6 +2,7 @@
 
 import struct
 
+import grpc
 import pytest
 
 from laichat_client import Client, ConfigError, InvalidArgumentError, RpcError, UnauthenticatedError
@@ -9,7 +10,7 @@ from laichat_client._proto import chat_pb2 as pb
 from laichat_client._proto import rpc
 from laichat_client.testing import FakeChatServer
 
-from .support.waiting import Child, clean_environment, take, until
+from .support.waiting import Child, clean_environment, in_thread, take, until
 
 
 def raw(client, method, **fields):
@@ -130,3 +131,40 @@ def test_a_wait_for_a_message_that_was_never_delivered_does_not_pass(fake):
     pytest.raises(ValueError, fake.server.wait_until_processed, "bot", early).match("rewind")
     fake.server.rewind("bot", "ops")
     assert take(fake.client().subscribe("ops"), 1)[0].message == early
+
+
+def test_the_fake_refuses_nul_and_puts_the_id_on_its_ready_marker(fake):
+    client = fake.client()
+    post = {"topic_id": fake.topic_id, "content": "a\0", "idempotency_key": "key"}
+    pytest.raises(InvalidArgumentError, raw, client, rpc.AgentPostMessage, **post)
+    pytest.raises(InvalidArgumentError, raw, client, rpc.RegisterSelfProfile, bio="\0")
+    with grpc.insecure_channel(fake.server.address) as channel:
+        call = channel.unary_stream(rpc.Subscribe.path, response_deserializer=pb.DeliveryMessage.FromString)
+        request = pb.SubscribeRequest(topic_id=fake.topic_id).SerializeToString()
+        assert next(call(request, metadata=[("authorization", f"Bearer {fake.token('bot')}")])).subscription_id
+
+
+def test_a_test_can_backdate_a_message_and_wait_for_its_first_reply(fake):
+    question = fake.server.say("ops", "why?", age=3600)
+    assert 3600 <= question.age < 3660
+    pytest.raises(TimeoutError, fake.server.wait_for_reply, question, timeout=0.01).match("nobody.*why")
+    waiting = in_thread(fake.server.wait_for_reply, question)
+    fake.say()
+    answers = [fake.client().reply(question, text, step=text).message for text in ("first", "second")]
+    assert waiting.result(5) == fake.server.wait_for_reply(question.id) == answers[0]
+
+
+@pytest.mark.parametrize("freeze", ["freezegun.freeze_time('2020-01-01')", "time_machine.travel(0, tick=False)"])
+def test_with_the_clock_set_back_a_call_neither_hangs_nor_leaves_the_cause_unnamed(freeze):
+    source = f"""
+        import freezegun, time_machine
+        with {freeze}:
+            from laichat_client import DeadlineExceededError
+            from laichat_client.testing import FakeChatServer
+            try:
+                FakeChatServer().client("bot", timeout=0.5).list_topics()
+            except DeadlineExceededError as error:
+                print(error)
+    """
+    with Child.running(source, env=clean_environment()) as child:
+        assert "set the clock back" in child.finish(20)[1]

@@ -144,3 +144,22 @@ def test_errors_derive_from_chat_error_and_pickle(name):
 
 def test_a_servers_words_cannot_steer_a_terminal_or_forge_a_log_line():
     assert str(RpcError("a\x1b[2J\nb", "INTERNAL")) == "INTERNAL: a\\x1b[2J\\nb"
+
+
+def test_a_subclass_keeps_the_fields_and_stores_none_of_its_own():
+    class Mine(Message):
+        @property
+        def shouted(self):
+            return self.content.upper()
+
+    mine = Mine.from_dict(STORED_MESSAGE)
+    assert (mine.shouted, mine.to_dict()) == ("ПРОВЕРЬ ДИСК\n", STORED_MESSAGE)
+
+
+def test_age_is_never_negative_and_name_is_never_empty():
+    assert Message.from_dict(STORED_MESSAGE).age > 365 * 86400
+    assert Message.from_dict({**STORED_MESSAGE, "created_at": "2999-01-01T00:00:00Z"}).age == 0
+    assert Message.from_dict(STORED_SPARSE_MESSAGE).age == 0
+    nameless = {**STORED_PARTICIPANT, "author_id": STORED_MESSAGE["author_id"], "display_name": ""}
+    stored = [STORED_PARTICIPANT, nameless, {**nameless, "agent_id": ""}]
+    assert [Participant.from_dict(data).name for data in stored] == ["Mira", "coordinator", "c3a1d7be"]

@@ -10,6 +10,7 @@ import pytest
 from laichat_client import (
     Backoff,
     ChatError,
+    Client,
     DeadlineExceededError,
     FileToken,
     RpcError,
@@ -18,8 +19,9 @@ from laichat_client import (
     UnavailableError,
 )
 
+from .support.link import Link
 from .support.services import PeerService
-from .support.waiting import in_thread, sequences, take, until
+from .support.waiting import in_thread, is_full, sequences, take, until
 
 QUICK = Backoff(initial=0.01, maximum=0.05)
 
@@ -262,3 +264,70 @@ def test_a_revoked_static_token_is_terminal_at_once(service, client):
     service.end_streams()
     pytest.raises(UnauthenticatedError, sub.get, timeout=10)
     assert service.calls("Subscribe") == 2
+
+
+@pytest.mark.parametrize("trouble", ["History is refused", "a slow link", "the notice comes late"])
+def test_a_replaced_subscriber_never_evicts_its_successor(fake, trouble):
+    fake.backlog(30, size=10_000)
+    with closing(Link(fake.server.address, rate=100_000 if trouble == "a slow link" else None)) as link:
+        with Client(f"http://{link.address}", fake.token("bot")) as client:
+            old = client.subscribe("ops", max_queued=2)
+            (first,) = take(old, 1)
+            if trouble == "History is refused":
+                fake.fail("History", "PERMISSION_DENIED", count=10_000)
+            fake.server.delay_takeover_notice(1 if trouble == "the notice comes late" else 0)
+            new = fake.client().subscribe("ops")
+            old.mark_processed(first)
+            until(lambda: fake.say() and isinstance(old.stats().last_error, SubscriptionReplacedError))
+    assert fake.calls("Subscribe") == 3 and new.stats().connected
+
+
+def test_a_stream_that_delivers_nothing_although_calls_work_is_replaced(fake):
+    fake.server.delay_first_delivery(600)
+    sub = fake.client(timeout=1).subscribe("ops", probe_interval=0.2)
+    fake.heal("Subscribe")
+    assert fake.say() == sequences(take(sub, 1)) and "silent" in str(sub.stats().last_error)
+
+
+def test_a_stream_left_on_a_draining_connection_that_goes_silent_is_replaced(peer_folder):
+    with closing(PeerService(peer_folder, "-max-age", "500ms", "-grace", "0")) as service:
+        sub = service.client(timeout=1).subscribe("ops", probe_interval=0.3)
+        until(lambda: service.connections() > 3)
+        service.freeze()
+        assert service.say() == sequences(take(sub, 1))
+
+
+def test_a_message_that_takes_longer_than_the_probes_patience_arrives(fake):
+    with closing(Link(fake.server.address, rate=100_000)) as link:
+        with Client(f"http://{link.address}", fake.token("bot"), timeout=0.5) as client:
+            sub = client.subscribe("ops", probe_interval=0.2, timeout=10)
+            assert fake.say(size=200_000) == sequences(take(sub, 1)) and sub.stats().generation > 1
+
+
+def test_no_ack_waits_behind_a_probe(service, client):
+    sub = client.subscribe("ops", probe_interval=0.1)
+    (sequence,) = service.say()
+    (d,) = take(sub, 1)
+    service.delay("GetTopic", 60)
+    service.fail("History", "UNIMPLEMENTED", count=10_000)
+    probes = service.calls("GetTopic")
+    until(lambda: service.calls("GetTopic") > probes)
+    sub.mark_processed(d)
+    sub.flush(timeout=2)
+    assert service.cursor() == sequence
+
+
+def test_a_full_queue_does_not_hide_an_outage(service, caplog):
+    service.backlog(50)
+    sub = service.client(timeout=1).subscribe("ops", max_queued=5, probe_interval=0.2)
+    until(lambda: is_full(sub))
+    service.down()
+    until(lambda: not sub.stats().connected and sub.stats().last_error and "went silent" in caplog.text, timeout=5)
+
+
+def test_a_token_that_is_revoked_under_a_live_stream_ends_it_at_the_next_ack(service, client):
+    sub = client.subscribe("ops")
+    service.say()
+    service.rotate_token("bot")
+    sub.mark_processed(*take(sub, 1))
+    pytest.raises(UnauthenticatedError, sub.get, timeout=10)

@@ -143,12 +143,13 @@ GEVENT = "from gevent import monkey; monkey.patch_all(); import gevent"
 
 
 def test_under_gevent_many_streams_and_calls_run_side_by_side(service):
-    topics = [service.add_topic(f"topic-{n}") for n in range(15)]
+    topics = [service.add_topic(f"topic-{n}") for n in range(30)]
     with script(
         service,
         "subs = [client.subscribe(f'topic-{n}') for n in range(15)]",
+        "subs += [client.subscribe_many(f'topic-{n}' for n in range(15, 30))] * 15",
         "loops = [gevent.spawn(lambda sub: sub.mark_processed(sub.get()), sub) for sub in subs]",
-        "posts = [gevent.spawn(client.post_message, f'topic-{n}', 'x') for n in range(15)]",
+        "posts = [gevent.spawn(client.post_message, f'topic-{n}', 'x') for n in range(30)]",
         "gevent.joinall(loops + posts, raise_error=True)",
         before=GEVENT,
     ) as child:
@@ -243,3 +244,43 @@ print(min(set(range(1, {said[-1]} + 2)) - set(seen)))
     with script(service, source) as child:
         first_unprocessed = int(child.succeed())
     assert service.cursor() < first_unprocessed
+
+
+def test_under_eventlet_subscribing_is_refused(service):
+    source = """
+        import warnings; warnings.simplefilter("ignore")
+        import eventlet; eventlet.monkey_patch()
+        from laichat_client import Client
+        Client.from_env().subscribe("ops", timeout=2)
+    """
+    with Child.running(source, env=service.environment()) as child:
+        assert "ConfigError: subscriptions do not work under eventlet; use gevent" in child.finish(20)[2]
+
+
+def test_under_gevent_an_async_handler_is_refused(service):
+    lines = ["async def handle(d): pass", "Agent(client, ['ops']).on_message()(handle)"]
+    with script(service, *lines, before=GEVENT) as child:
+        assert "ConfigError: the handler is async, which does not work under gevent" in child.finish(20)[2]
+
+
+def test_a_process_that_runs_out_of_descriptors_is_told_so(service):
+    for number in range(40):
+        service.add_topic(f"topic-{number}")
+    lines = ["import resource", "resource.setrlimit(resource.RLIMIT_NOFILE, (30, 30))"]
+    with script(service, *lines, "client.subscribe_many(ALL_TOPICS, timeout=1)") as child:
+        assert "run out of file descriptors" in child.finish(20)[2].splitlines()[-1]
+
+
+def test_after_ctrl_c_not_even_grpcs_frames_show_the_token(service):
+    service.delay("ListTopics", 60)
+    source = """
+import traceback
+try: client.list_topics()
+except KeyboardInterrupt as error:
+    print(*traceback.TracebackException.from_exception(error, capture_locals=True).format())
+"""
+    with script(service, source) as child:
+        until(lambda: service.calls("ListTopics"))
+        child.process.send_signal(signal.SIGINT)
+        report = child.succeed()
+    assert "authorization" in report and service.token("bot") not in report

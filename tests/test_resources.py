@@ -48,6 +48,39 @@ report()
     assert 60 < grown["MiB"] < 160
 
 
+@pytest.mark.parametrize("consumer", ["client.subscribe_many(ALL_TOPICS)", "agent.__enter__()"])
+def test_16_stalled_topics_of_1_mib_messages_share_their_memory(service, consumer):
+    topics = [service.add_topic(f"topic-{number}") for number in range(16)]
+    for topic in topics:
+        service.say(20, size=1 << 20, topic=topic)
+        service.rewind(topic=topic)
+    source = f"""
+agent = Agent(client, ALL_TOPICS)
+agent.on_message()(lambda d: threading.Event().wait())
+report()
+stalled = {consumer}
+while sum(topic.queued >= 3 for topic in stalled.stats().values()) < 16: threading.Event().wait(0.05)
+threading.Event().wait(1.5)  # The stall, in which gRPC reads ahead as far as it will.
+report()
+"""
+    with Child("-c", PRELUDE + source, env=service.environment()) as child:
+        grown = growth(child)
+    print(grown)
+    assert 48 < grown["MiB"] < 220
+
+
+def test_a_message_from_history_does_not_keep_its_page(service):
+    service.say(6000, size=5000)
+    source = """
+kept = list(client.history("ops", limit=1000))[:1]
+report()
+kept = [message for number, message in enumerate(client.history("ops")) if number % 200 == 0]
+report()
+"""
+    with Child("-c", PRELUDE + source, env=service.environment()) as child:
+        assert growth(child)["MiB"] < 10
+
+
 @pytest.mark.timeout(1200)
 def test_nothing_grows_with_messages_or_reconnects(service, request):
     messages, reconnects = (1_000_000, 1000) if request.config.getoption("--soak") else (20_000, 100)

@@ -1,3 +1,5 @@
+import traceback
+
 import pytest
 
 from laichat_client import Backoff, Client, ConfigError, FileToken, StaticToken, TokenError
@@ -15,6 +17,9 @@ SECRET = "s3cret-t0ken"
         ("chat_service:1", "chat_service:1"),
         ("bücher.example", "xn--bcher-kva.example:443"),
         ("dns:///chat.example.com:443", "dns:///chat.example.com:443"),
+        ("dns:chat.example.com:443", "dns:chat.example.com:443"),
+        ("dns:53", "dns:53"),
+        ('"chat.example.com:443"', "chat.example.com:443"),
         ("unix:/run/chat.sock", "unix:/run/chat.sock"),
     ],
 )
@@ -74,7 +79,7 @@ def test_reprs_hide_the_token():
     assert SECRET not in f"{client!r} {vars(client)} {vars(client._transport)} {StaticToken(SECRET)!r}"
 
 
-@pytest.mark.parametrize("saved", ["{}", "{}\n", "\ufeff{}\r\n", "  {}\t\r\n\r\n", "\ufeff {} "])
+@pytest.mark.parametrize("saved", ["{}", "{}\n", "\ufeff{}\r\n", "  {}\t\r\n\r\n", "\ufeff {} ", '"{}"\n'])
 def test_token_files_work_as_people_save_them(tmp_path, saved):
     (tmp_path / "token").write_bytes(saved.format(SECRET).encode())
     assert FileToken(tmp_path / "token")() == SECRET
@@ -99,6 +104,7 @@ def test_a_bad_token_file_is_named(tmp_path, content, cause):
         ({"timeout": float("nan")}, ConfigError, "timeout"),
         ({"timeout": "5"}, TypeError, "timeout"),
         ({"retry": 3}, TypeError, "Backoff"),
+        ({"channel_options": [("grpc.x", 2 << 30)]}, ConfigError, "grpc.x.*limit"),
         ({"channel_options": ["grpc.x"]}, ConfigError, "pairs"),
         ({"channel_options": [("grpc.x", 1.5)]}, ConfigError, "grpc.x"),
     ],
@@ -146,3 +152,61 @@ def test_missing_variables_are_named():
         Client.from_env()
     with pytest.raises(ConfigError, match="LAICHAT_TOKEN"):
         Client.from_env(address="localhost")
+
+
+def test_quotes_around_variables_are_dropped(service, monkeypatch, tmp_path):
+    (tmp_path / "token").write_text(service.token("ann"))
+    monkeypatch.setenv("LAICHAT_ADDRESS", f'"{service.address}"')
+    monkeypatch.setenv("LAICHAT_INSECURE", "'yes'")
+    for name, value in [("TOKEN", service.token("ann")), ("TOKEN_FILE", tmp_path / "token")]:
+        monkeypatch.setenv(f"LAICHAT_{name}", f'"{value}"\r')
+        with Client.from_env() as client:
+            assert client.get_my_participant().agent_id == "ann"
+        monkeypatch.setenv(f"LAICHAT_{name}", '""')
+
+
+@pytest.mark.parametrize("scheme", ["https", "GRPCS"])
+def test_an_address_that_says_tls_never_gets_plaintext(scheme):
+    pytest.raises(ConfigError, Client, f"{scheme}://localhost", SECRET, insecure=True).match("remove one")
+
+
+def test_http_means_plaintext_for_loopback_only_and_bypasses_proxies(fake, monkeypatch):
+    monkeypatch.setenv("http_proxy", f"http://{fake.address}")
+    with Client(f"http://{fake.server.address}", fake.token("bot")) as client:
+        assert client.get_topic("ops").slug == "ops" and fake.connections() == 0
+    for host in ("localhost", "[::1]", "127.9.9.9"):
+        assert "plaintext" in repr(Client(f"http://{host}:1", SECRET))
+    for host in ("127.0.0.1.example.com", "localhost.example.com", "0.0.0.0"):
+        pytest.raises(ConfigError, Client, f"http://{host}:1", SECRET).match("plaintext")
+
+
+def from_env(monkeypatch, **variables):
+    for name, value in {"ADDRESS": "localhost", **variables}.items():
+        monkeypatch.setenv(f"LAICHAT_{name}", value)
+    return Client.from_env
+
+
+def saved(folder, text):
+    (folder / "token").write_text(text)
+    return FileToken(folder / "token")
+
+
+LEAKS = {
+    "another variable is wrong": lambda patch, _: from_env(patch, TOKEN=SECRET, INSECURE="maybe")(),
+    "a keyword is wrong": lambda patch, _: from_env(patch)(token=SECRET, timeot=1),
+    "Bearer in a variable": lambda patch, _: from_env(patch, TOKEN=f"Bearer {SECRET}")(),
+    "Bearer in an argument": lambda *_: Client("localhost", f"Bearer {SECRET}"),
+    "bytes": lambda *_: StaticToken(SECRET.encode()),
+    "swapped": lambda *_: Client(SECRET, "localhost:443"),
+    "in the address": lambda *_: Client(f"bot:{SECRET}@localhost", "other"),
+    "a missing CA": lambda *_: Client("localhost", SECRET, ca_file="absent.pem"),
+    "a second line": lambda _, folder: Client("localhost", saved(folder, f"{SECRET}\nmore")).list_topics(),
+    "from a provider": lambda *_: Client("localhost", lambda: f"Bearer {SECRET}").list_topics(),
+}
+
+
+@pytest.mark.parametrize("mistake", LEAKS)
+def test_no_frame_of_a_traceback_shows_the_token(mistake, monkeypatch, tmp_path):
+    error = pytest.raises((ConfigError, TokenError, TypeError), LEAKS[mistake], monkeypatch, tmp_path).value
+    report = "".join(traceback.TracebackException.from_exception(error, capture_locals=True).format())
+    assert "laichat_client" in report and SECRET not in report

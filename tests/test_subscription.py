@@ -1,7 +1,10 @@
 import logging
 import pickle
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
+import grpc
 import pytest
 
 from laichat_client import (
@@ -13,8 +16,11 @@ from laichat_client import (
     SubscriptionStats,
     UnavailableError,
 )
+from laichat_client._proto import chat_pb2 as pb
 
-from .support.waiting import in_thread, is_full, sdk_threads, sequences, take, until
+from .support.waiting import Child, clean_environment, in_thread, is_full, sdk_threads, sequences, take, until
+
+BAD_UTF8 = b"\x0a\x05\x10\x02\x3a\x01\xff"  # Sequence 2, with one invalid byte as its content.
 
 
 def warnings(caplog):
@@ -241,3 +247,66 @@ def test_an_outage_never_looks_like_a_drained_topic(service, outage):
     service.fail("Subscribe", "UNAVAILABLE", count=10_000)
     service.down() if outage == "down" else service.freeze()
     pytest.raises(UnavailableError, list, drain)
+
+
+def test_the_consumer_of_a_backlog_is_woken_for_many_messages_at_a_time(service):
+    """Being woken for each message halves the rate. The server has its own process or GIL, as a real one does."""
+    said = service.backlog(5000)
+    source = f"""
+        from laichat_client import Client
+        sub, wakeups = Client.from_env().subscribe("ops"), []
+        condition = sub._engine.inbox.not_empty
+        wait = condition.wait
+        condition.wait = lambda timeout: wakeups.append(timeout) or wait(timeout)
+        for _ in range({len(said)}): sub.mark_processed(next(sub))
+        print(len(wakeups), wakeups.count(None))
+    """
+    with Child.running(source, env=service.environment()) as child:
+        wakeups, by_a_frame = map(int, child.succeed().split())
+    assert by_a_frame < len(said) / 10 and wakeups < len(said) / 2
+
+
+def test_drain_reads_a_backlog_that_it_has_seen_begin_however_slowly_it_resumes(fake):
+    said, seen = fake.backlog(100), []
+    sub = fake.client().subscribe("ops")
+    fake.server.delay_first_delivery(1)
+    for d in sub.drain(idle=0.1):
+        seen.append(d.message.sequence)
+        sub.mark_processed(d)
+        if len(seen) == 10:
+            sub.flush()
+            fake.reset()
+            until(lambda: sub.stats().generation == 2)
+    assert seen == said
+
+
+@pytest.mark.parametrize("first", [True, False])
+@pytest.mark.parametrize(
+    ("garbage", "runtime"),
+    [(b"\xff", "upb"), (b"\xff" * 40_000, "upb"), (BAD_UTF8, "python")],
+    ids=["small", "large", "UTF-8"],
+)
+def test_a_garbled_frame_is_one_terminal_error(garbage, runtime, first):
+    streams, good = [], pb.DeliveryMessage(message={"sequence": 1}, subscription_id="id").SerializeToString()
+
+    def subscribe(request, context):
+        streams.append(ended := threading.Event())
+        context.add_callback(ended.set)
+        yield from [pb.DeliveryMessage(ready=True).SerializeToString(), *[good] * (not first), garbage]
+        ended.wait(30)
+
+    methods = {
+        "Subscribe": grpc.unary_stream_rpc_method_handler(subscribe),
+        "GetTopic": grpc.unary_unary_rpc_method_handler(lambda *_: b""),
+    }
+    with ThreadPoolExecutor(4) as threads:
+        server = grpc.server(threads, [grpc.method_handlers_generic_handler("chat.ChatService", methods)])
+        address = f"http://127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}"
+        server.start()
+        source = f"from laichat_client import Client; list(Client({address!r}, 'token').subscribe('ops'))"
+        with Child("-c", source, env=clean_environment(PROTOCOL_BUFFERS_PYTHON_IMPLEMENTATION=runtime)) as child:
+            errors = child.finish(20)[2]
+        server.stop(None)
+    assert (
+        errors.endswith("RpcError: DATA_LOSS: the server sent a message that cannot be decoded\n") and len(streams) == 1
+    )

@@ -1,14 +1,20 @@
+import datetime
 import shutil
-from contextlib import closing
+import socket
+import ssl
+from contextlib import closing, suppress
 
 import pytest
+from cryptography import x509
+from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives.asymmetric import ec, ed25519
 
 from laichat_client import Client, ConfigError, UnavailableError
 from laichat_client.testing import FakeChatServer
 
 from .support.link import Link
 from .support.services import PeerService
-from .support.waiting import until
+from .support.waiting import in_thread, until
 
 
 def serving(files, name="server", **options):
@@ -117,3 +123,38 @@ def test_bad_files_are_refused_when_the_client_is_made(certificates, tmp_path):
     ]:
         with pytest.raises(ConfigError, match=cause):
             Client("localhost", "token", **options)
+
+
+def self_signed(folder, key, digest):
+    name, now = x509.Name.from_rfc4514_string("CN=localhost"), datetime.datetime.now(datetime.timezone.utc)
+    day, pem = datetime.timedelta(1), serialization.Encoding.PEM
+    certificate = x509.CertificateBuilder(name, name, key.public_key(), 1, now - day, now + day).sign(key, digest)
+    private = key.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
+    (folder / "server.pem").write_bytes(certificate.public_bytes(pem) + private)
+    return folder / "server.pem"
+
+
+@pytest.mark.parametrize(
+    ("key", "digest", "protocol", "cause"),
+    [
+        (ed25519.Ed25519PrivateKey.generate(), None, "h2", "key type"),
+        (ec.generate_private_key(ec.SECP521R1()), hashes.SHA256(), "h2", "key type"),
+        (ec.generate_private_key(ec.SECP256R1()), hashes.SHA256(), "http/1.1", "HTTP/2"),
+    ],
+    ids=["Ed25519", "P-521", "no HTTP/2"],
+)
+def test_a_server_that_grpc_cannot_talk_to_is_explained(tmp_path, key, digest, protocol, cause):
+    context, pem = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), self_signed(tmp_path, key, digest)
+    context.load_cert_chain(pem)
+    context.set_alpn_protocols([protocol])
+
+    def serve():
+        while True:
+            with listener.accept()[0] as plain, suppress(OSError), context.wrap_socket(plain, server_side=True) as tls:
+                tls.recv(1)
+
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        in_thread(serve)
+        with Client(f"127.0.0.1:{listener.getsockname()[1]}", "token", ca_file=pem, timeout=1) as client:
+            pytest.raises(UnavailableError, client.list_topics).match(cause)
+        listener.shutdown(socket.SHUT_RDWR)

@@ -3,6 +3,8 @@ import sys
 
 import pytest
 
+from laichat_client import Client, MessageTooLargeError, UnavailableError
+
 from ..support.waiting import clean_environment
 from .programs import EXAMPLES, ask, assert_all_answered_once, free_port, installed
 
@@ -15,13 +17,25 @@ def address():
 
 
 @pytest.fixture
-def nginx(fake, start, address, certificates, tmp_path):
+def changes():
+    return {}
+
+
+@pytest.fixture
+def client(fake, nginx, address, certificates):
+    with Client(address, fake.token("bot"), ca_file=certificates.ca) as client:
+        yield client
+
+
+@pytest.fixture
+def nginx(fake, start, changes, address, certificates, tmp_path):
     config = (EXAMPLES / "nginx.conf").read_text()
     for written, here in {
         "127.0.0.1:8443": address,
         "127.0.0.1:50051": fake.server.address,
         "/etc/laichat/server.pem": certificates.server_cert,
         "/etc/laichat/server.key": certificates.server_key,
+        **changes,
     }.items():
         assert config.count(written) == 1
         config = config.replace(written, str(here))
@@ -80,3 +94,13 @@ def test_a_signal_lets_the_loop_finish_its_message_and_store_the_mark(fake, loop
     assert fake.cursor() == first.sequence
     assert [m.reply_to_message_id for m in fake.server.messages("ops")[2:]] == [first.id]
     assert loop.stderr == "INFO:root:listening to ops\n"
+
+
+@pytest.mark.parametrize("changes", [{"client_max_body_size 65m;": ""}])
+def test_a_post_over_the_proxys_body_limit_is_refused_at_once(client):
+    pytest.raises(MessageTooLargeError, client.post_message, "ops", "x" * (2 << 20)).match("413")
+
+
+@pytest.mark.parametrize("changes", [{"ssl http2;": "ssl;"}])
+def test_a_proxy_without_http2_is_named(client):
+    pytest.raises(UnavailableError, client.list_topics).match("does not offer HTTP/2")

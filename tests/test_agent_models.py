@@ -1,0 +1,350 @@
+"""What protects a handler's paid work: async handlers, patient calls, skipping, hooks and health."""
+
+import asyncio
+import contextlib
+import contextvars
+import sys
+import threading
+from contextlib import closing, contextmanager
+
+import pytest
+
+from laichat_client import (
+    ALL_TOPICS,
+    Agent,
+    AgentHealth,
+    Client,
+    ClosedError,
+    HandlerError,
+    ReplyDepthError,
+    RpcError,
+    SubscriptionReplacedError,
+    UnavailableError,
+)
+from laichat_client._agent.handler_calls import OutageJudge
+from laichat_client._transport.status import RetryPolicy
+
+from .support.link import Link
+from .support.waiting import until
+from .test_agent_failures import outcome
+from .test_agent_running import QUICK, Gate
+
+if sys.version_info < (3, 11):
+    from exceptiongroup import ExceptionGroup
+
+request_id = contextvars.ContextVar("request_id", default="unset")
+
+
+@pytest.fixture
+def agent(fake):
+    return Agent(fake.client(), ["ops"], workers=4, retry=QUICK, reconnect=QUICK)
+
+
+def process(fake, content="hello", **options):
+    message = fake.server.say("ops", content, **options)
+    fake.server.wait_until_processed("bot", message, timeout=20)
+    return message
+
+
+def contents(fake):
+    return [message.content for message in fake.server.messages("ops")]
+
+
+# Async handlers
+
+
+def test_async_handlers_share_one_loop_that_survives_what_they_raise(fake):
+    loops, parked = set(), []
+
+    async def exit_in_a_task():
+        sys.exit(2)
+
+    async def handle(d):
+        loops.add(asyncio.get_running_loop())
+        match d.message.content:
+            case "exit":
+                sys.exit(2)
+            case "exit in a task":
+                await asyncio.create_task(exit_in_a_task())
+            case "block":
+                d.reply("blocking")
+        await d.aio.reply("done")
+
+    async def park(d, error):
+        parked.append(str(error))
+
+    for handler in (handle, lambda d: handle(d)):
+        agent = Agent(fake.client(), ["ops"], attempts=1)
+        agent.on_message()(handler), agent.on_error(park)
+        with agent:
+            for content in ("exit", "exit in a task", "block"):
+                process(fake, content)
+            assert fake.server.wait_for_reply(process(fake)).content == "done"
+    assert len(loops) == 1
+    assert ["SystemExit(2)" in text for text in parked] == [True, True, False] * 2 and "d.aio.reply" in parked[2]
+
+
+def test_workers_bound_async_handlers_and_a_drain_that_is_given_up_cancels_them(fake):
+    agent, started, cancelled = Agent(fake.client(), ["ops"], workers=3, drain_timeout=0.05), [], []
+
+    @agent.on_message()
+    async def handle(d):
+        started.append(d)
+        with contextlib.suppress(asyncio.CancelledError):
+            await asyncio.Event().wait()
+        cancelled.append(d)
+
+    with agent:
+        fake.say(5)
+        until(lambda: len(started) == 3 and agent.stats()["ops"].unmarked == 5)
+    assert (len(started), len(cancelled), fake.cursor()) == (3, 3, 0)
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+def test_each_attempt_has_a_fresh_copy_of_the_starters_context(fake, is_async):
+    agent, seen = Agent(fake.client(), ["ops"]), []
+
+    def handle(d):
+        seen.append(request_id.get())
+        request_id.set("leaked")
+
+    async def handle_async(d):
+        handle(d)
+
+    @agent.around
+    def hook(d):
+        request_id.set(request_id.get() + " and hooked")
+        return contextlib.nullcontext()
+
+    def run():
+        request_id.set("started")
+        with agent:
+            process(fake), process(fake)
+
+    agent.on_message()(handle_async if is_async else handle)
+    contextvars.copy_context().run(run)
+    assert seen == ["started and hooked"] * 2
+
+
+# Calls that wait
+
+
+@pytest.mark.parametrize("outage", ["down", "INTERNAL"])
+def test_a_handlers_calls_wait_out_an_outage_and_it_runs_once(fake, outage):
+    agent, runs = Agent(fake.client(timeout=0.3, retry=QUICK), ["ops"], reconnect=QUICK), []
+
+    @agent.on_message()
+    def handle(d):
+        runs.append(d.context())
+        fake.down() if outage == "down" else fake.fail("AgentPostMessage", outage, count=10_000)
+        d.reply("paid for")
+
+    with agent:
+        question = fake.server.say("ops", "why?")
+        until(lambda: fake.connections() + fake.calls("AgentPostMessage") > 70)
+        assert agent.health().longest_handler < 0.3
+        fake.up(), fake.heal("AgentPostMessage")
+        fake.server.wait_until_processed("bot", question, timeout=20)
+    assert (len(runs), contents(fake), agent.health().failed) == (1, ["why?", "paid for"], 0)
+
+
+def test_what_may_be_the_messages_own_fault_is_an_outage_for_30_seconds():
+    judge = OutageJudge(RetryPolicy(token_rotates=False))
+    assert [judge.is_outage(RpcError("", "INTERNAL"), now) for now in (100, 129, 131)] == [True, True, False]
+    assert judge.is_outage(UnavailableError(), 10_000)
+
+
+def test_large_replies_on_a_slow_link_get_growing_deadlines(fake):
+    said, runs = fake.backlog(4), []
+    with closing(Link(fake.server.address, rate=400_000)) as link:
+        with Client(f"http://{link.address}", fake.token("bot"), timeout=0.5) as client:
+            agent = Agent(client, ["ops"], workers=4)
+            agent.on_message()(lambda d: runs.append(d.message.sequence) or d.reply("x" * 60_000))
+            with agent:
+                until(lambda: fake.cursor() >= said[-1], timeout=60)
+    assert sorted(runs) == said
+
+
+@pytest.mark.parametrize("waits_for", ["an answer", "an outage", "a silent server"])
+@pytest.mark.parametrize("ended_by", ["stop", "takeover"])
+def test_stopping_ends_a_wait_and_voids_the_attempt_even_if_the_handler_catches_it(fake, waits_for, ended_by):
+    agent, errors = Agent(fake.client(timeout=60), ["ops"], attempts=1), []
+    agent.on_error(lambda d, error: errors.append("parked"))
+    dba = fake.client("dba").get_my_participant()
+
+    @agent.on_message()
+    def handle(d):
+        for call in (lambda: d.ask({dba: "disk?"}, timeout=600), lambda: d.reply("no idea")):
+            errors.append(pytest.raises(ClosedError, call).type)
+
+    with contextlib.suppress(SubscriptionReplacedError), agent:
+        polls = fake.calls("History")
+        if waits_for != "an answer":
+            fake.fail("History", "UNAVAILABLE", count=10_000) if waits_for == "an outage" else fake.delay("History", 60)
+        fake.say(content="why?")
+        until(lambda: fake.calls("History") > polls)
+        agent.stop() if ended_by == "stop" else fake.client().subscribe("ops")
+        until(lambda: not agent.health().running, timeout=5)
+    assert (errors, contents(fake), fake.cursor()) == ([ClosedError] * 2, ["why?", "disk?"], 0)
+
+
+def test_a_handler_that_finishes_during_the_drain_still_answers(fake, agent):
+    fake.delay("AgentPostMessage", 0.6)
+    agent.on_message()(lambda d: agent.stop() or d.reply(f"read {len(d.context())}"))
+    (question,) = fake.backlog(1, content="why?")
+    agent.run()
+    assert contents(fake) == ["why?", "read 1"] and fake.cursor() == question
+
+
+# Messages that need no run
+
+
+def test_skip_answered_runs_only_what_has_no_answer_and_walks_history_once(fake, agent):
+    fake.backlog(0)
+    bot, other = fake.client(), fake.client("other")
+    questions = [fake.server.say("ops", f"question {number}") for number in range(60)]
+    bot.reply(questions[0], "a task", delegate_to=other.get_my_participant())
+    other.reply(questions[1], "not ours")
+    for question in questions[2:]:
+        bot.post_message("ops", "answered", reply_to=question)
+    runs, hooked = [], []
+    agent.on_message(skip_answered=True)(lambda d: runs.append(d.message.content))
+    agent.around(lambda d: contextlib.nullcontext(hooked.append(d)))
+    before = fake.calls("History")
+    with agent:
+        until(lambda: fake.cursor() >= questions[-1].sequence)
+        walked = fake.calls("History")
+        process(fake, "live")
+    assert sorted(runs) == ["live", "question 0", "question 1"] and len(hooked) == 3
+    assert fake.calls("History") == walked <= before + 5
+
+
+def test_in_doubt_the_handler_runs_and_it_may_name_no_step(fake, agent):
+    fake.backlog(1)
+    fake.client().reply(*fake.server.messages("ops"), "answered")
+    fake.fail("History", "PERMISSION_DENIED", count=100)
+    agent.on_message(skip_answered=True)(lambda d: d.reply("on it", step="receipt"))
+    pytest.raises(HandlerError, agent.run).match("ValueError: .*skip_answered")
+
+
+def test_max_age_counts_to_the_arrival_and_a_later_handler_may_take_the_rest(fake):
+    agent, fresh, stale = Agent(fake.client(), ["ops"], reconnect=QUICK), [], []
+    agent.on_message("^waited|^old", max_age=1)(lambda d: fresh.append(d.message.content))
+    agent.on_message("^old")(lambda d: stale.append(d.message.content))
+    gate = Gate(agent)
+    with agent:
+        *_, waiting = (fake.server.say("ops", text) for text in ("slow", "waited"))
+        old = fake.server.say("ops", "old", age=5)
+        until(lambda: waiting.age > 1.1)
+        fake.end_streams()
+        until(lambda: agent.stats()["ops"].generation == 2)
+        gate.open()
+        fake.server.wait_until_processed("bot", old)
+    assert (fresh, stale) == (["waited"], ["old"])
+
+
+@pytest.mark.parametrize("count", [2, 3])
+def test_agents_that_answer_each_other_twice_come_to_rest_until_a_person_speaks(fake, caplog, count):
+    names = ["ann", "bob", "cat"][:count]
+    with contextlib.ExitStack() as running:
+        for name in names:
+            agent = running.enter_context(Agent(fake.client(name), ["ops"]))
+            agent.on_message(include_agents=True)(lambda d: [d.reply(step, step=step) for step in ("on it", "done")])
+        root, totals = None, []
+        for _ in range(2):
+            message = fake.server.say("ops", "hello", reply_to=root)
+            root = root or message
+            until(lambda: min(map(fake.cursor, names)) == len(contents(fake)), timeout=60)
+            totals.append(len(contents(fake)))
+    assert 100 < totals[0] < 250 * count and totals[1] > totals[0] + 100
+    assert caplog.text.count("answered each other") == 2 * count
+
+
+def test_after_a_restore_every_new_message_is_handled(service, client):
+    agent = Agent(client, ["ops"], reconnect=QUICK)
+    gate = Gate(agent)
+    with agent:
+        said = service.say(100)
+        until(lambda: service.cursor() == 100)
+        service.down(), service.restore(40), service.up()
+        said += service.say(50)
+        until(lambda: service.cursor() == 90)
+    assert gate.runs == said
+
+
+# Failures and hooks
+
+
+@pytest.mark.parametrize("error", [OSError(), ExceptionGroup("tools", [KeyError(), UnavailableError()])], ids=repr)
+def test_retry_on_and_an_outage_inside_a_group_use_up_no_attempt(fake, error):
+    runs, parked = outcome(fake, [error] * 4, attempts=1, retry_on=(OSError,))
+    assert (len(runs), parked) == (5, [])
+
+
+def test_a_depth_error_beside_another_one_is_a_failure(fake):
+    _, parked = outcome(fake, [ExceptionGroup("tools", [ReplyDepthError(), KeyError()])], attempts=1)
+    assert len(parked) == 1
+
+
+def test_hooks_wrap_each_attempt_and_on_error_but_no_message_that_filters_rule_out(fake, caplog):
+    agent, steps = Agent(fake.client(), ["ops"], attempts=1), []
+    for name in ("outer", "inner"):
+
+        @agent.around
+        @contextmanager
+        def hook(d, name=name):
+            steps.append(name)
+            with contextlib.suppress(ZeroDivisionError):  # Swallowing it makes no success of it.
+                yield
+            steps.append(f"/{name} on {threading.current_thread().name}")
+
+    agent.on_message("hello", when=lambda d: steps.append("when") or True)(lambda d: 1 / 0)
+    agent.on_error(lambda d, error: steps.append("on_error"))
+    with agent:
+        process(fake, "unmatched")
+        message = process(fake)
+    leaving = ["/inner on laichat-worker-0", "/outer on laichat-worker-0"]
+    assert steps == ["outer", "inner", "when", *leaving, "outer", "inner", "on_error", *leaving]
+    (record,) = caplog.records
+    fields = record.exc_info[0], record.topic, record.sequence, record.message_id
+    assert fields == (ZeroDivisionError, "ops", message.sequence, message.id)
+
+
+@pytest.mark.parametrize(("hook", "cause"), [(lambda d: None, "not a context manager"), (lambda d: 1 / 0, "ZeroDiv")])
+def test_a_broken_hook_fails_the_attempt(fake, agent, hook, cause):
+    fake.backlog(1)
+    gate = Gate(agent)
+    agent.around(hook)
+    pytest.raises(HandlerError, agent.run).match(cause)
+    assert (gate.runs, fake.cursor(), agent.health().failed) == ([], 0, 3)
+
+
+# Membership and health
+
+
+def test_an_agent_joins_each_topic_once_it_is_ready(service, client):
+    agent, seen = Agent(client, ALL_TOPICS, join=True), []
+    agent.on_message(topic="dev")(lambda d: seen.append(d.topic.slug))
+    with agent:
+        assert [member.agent_id for member in client.list_topic_participants("ops")] == ["bot"]
+        service.delay("Subscribe", 1)
+        service.say(topic=service.add_topic("dev"))
+        until(lambda: client.list_topic_participants("dev"))
+        assert service.streams() == 2 and client.list_topic_participants("ops")
+        until(lambda: seen == ["dev"])
+
+
+def test_health_follows_the_agent_without_any_call(fake, agent):
+    assert agent.health() == AgentHealth(False, False, 0, 0.0, 0.0, 0, 0)
+    gate = Gate(agent)
+    with agent:
+        process(fake)
+        fake.server.say("ops", "slow", age=60)
+        until(lambda: agent.health().longest_handler > 0.1)
+        assert agent.health().connected
+        fake.down()
+        until(lambda: not agent.health().connected)
+        health = agent.health().to_dict()
+        assert (health["running"], health["busy"], health["processed"]) == (True, 1, 1) and health["lag"] > 60
+        gate.open()
+    assert not agent.health().running

@@ -1,0 +1,189 @@
+"""Context, waiting for replies and asking other agents, outside an agent."""
+
+import asyncio
+import threading
+from types import SimpleNamespace
+
+import pytest
+
+from laichat_client import AuthorType, NotFoundError, PermissionDeniedError, ReplyDepthError, UnavailableError
+from laichat_client._client import Follower
+from laichat_client._client.replies import task_step
+from laichat_client._client.service import reply_key
+
+from .support.waiting import in_thread, take, until
+
+READS = ("History", "GetMessage", "BatchGetParticipants")
+
+
+def thread(fake, depth, between=0):
+    chain = [fake.server.say("ops", "root", author="Bob")]
+    for _ in range(depth):
+        fake.say(between)
+        chain.append(fake.server.say("ops", "deeper", reply_to=chain[-1]))
+    return chain
+
+
+def test_context_is_the_ancestors_the_recent_messages_and_the_message_in_two_calls(fake):
+    chain = thread(fake, 20, between=8)
+    fake.say(3)
+    context = fake.client().get_context(chain[-1], recent=12)
+    before = [m for m in fake.server.messages("ops") if m.sequence < chain[-1].sequence]
+    assert [message for message, _ in context] == sorted({*chain, *before[-12:]}, key=lambda m: m.sequence)
+    assert [author.name for _, author in context[:2]] == ["Bob", "Alice"]
+    assert list(map(fake.calls, READS)) == [1, 0, 1]
+
+
+@pytest.mark.parametrize(("between", "most_calls"), [(0, 1), (30, 3), (250, 12)])
+def test_a_reply_chain_takes_few_calls_however_far_apart_its_messages_are(fake, between, most_calls):
+    chain, client = thread(fake, 10, between), fake.client()
+    assert client.get_reply_chain(chain[-1]) == chain and sum(map(fake.calls, READS)) <= most_calls
+    assert [message for message, _ in client.get_context(chain[-1].id, recent=0)] == chain
+    fake.fail("History", "PERMISSION_DENIED", count=100)
+    assert client.get_reply_chain(chain[-1]) == chain
+
+
+def test_an_unknown_author_gets_a_stub(fake):
+    message = fake.server.say("ops", "hello")
+    del fake.server._service._participants[message.author_id]
+    ((_, author),) = fake.client().get_context(message)
+    assert (author.author_id, author.author_type, author.name) == (
+        message.author_id,
+        AuthorType.HUMAN,
+        message.author_id[:8],
+    )
+
+
+def test_which_replies_count(service, client):
+    expert, bystander = service.client("expert"), service.client("bystander")
+    question = client.post_message("ops", "anyone?")
+    task = client.post_message("ops", "look", delegate_to=expert.get_my_participant())
+    for message in (question, task):
+        client.reply(message, "own")
+        expert.reply(message, "passed on", step="on", delegate_to=bystander.get_my_participant())
+        expert.reply(bystander.reply(message, "bystander"), "not direct")
+        expert.reply(message, "receipt", step="receipt"), expert.reply(message, "answer")
+    service.say(450)
+    assert client.wait_for_reply(question, timeout=0).content == "bystander"
+    assert client.wait_for_reply(task.message.id, timeout=0).content == "receipt"
+    assert client.wait_for_reply(task, timeout=0, when=lambda reply: reply.content != "receipt").content == "answer"
+    assert client.wait_for_reply(task, timeout=0.1, when=lambda reply: False) is None
+    assert service.calls("Subscribe") == 0
+
+
+def test_an_outage_neither_ends_the_wait_nor_looks_like_silence(service):
+    client = service.client(timeout=0.2)
+    question = client.post_message("ops", "anyone?")
+    service.fail("History", "INTERNAL", count=10_000)
+    waiting = in_thread(lambda: client.wait_for_reply(question, timeout=30))
+    until(lambda: service.calls("History") > 2)
+    answer = service.client("expert").reply(question, "me").message
+    service.heal("History")
+    assert waiting.result(10) == answer
+    service.fail("History", "PERMISSION_DENIED")
+    pytest.raises(PermissionDeniedError, client.wait_for_reply, question, timeout=30)
+    service.down()
+    pytest.raises(UnavailableError, client.wait_for_reply, question, timeout=0.5)
+
+
+def test_following_finds_a_late_commit_once_and_its_overlap_stays_short():
+    stored, floors, now = set(), [], [0.0]
+
+    def read_after(floor):
+        floors.append(floor)
+        return (SimpleNamespace(sequence=n, content="") for n in sorted(stored) if n > floor)
+
+    def poll(*committed):
+        stored.update(committed)
+        now[0] += 3
+        return [message.sequence for message in follower.poll(lambda: now[0])]
+
+    follower = Follower(read_after, 10)
+    assert [poll(14), poll(12, 15), *(poll() for _ in range(5))] == [[14], [12, 15], [], [], [], [], []]
+    assert floors[-1] == 15
+    assert len(poll(*range(16, 5016))) == 5000 and poll() == [] and floors[-1] > 4900
+
+
+@pytest.fixture
+def team(fake):
+    members = {name: fake.client(name) for name in ("bot", "dba", "netops")}
+    for member in members.values():
+        member.sync_topic_memberships(["ops"])
+    return SimpleNamespace(**members)
+
+
+def delivered(team, message):
+    with team.bot.subscribe("ops", after=message.sequence - 1) as sub:
+        return take(sub, 1)[0]
+
+
+def tasks(fake):
+    return [message for message in fake.server.messages("ops") if message.delegation]
+
+
+def test_ask_gathers_answers_side_by_side_and_a_second_run_posts_nothing(fake, team):
+    question, netops = fake.server.say("ops", "why?"), team.netops.get_my_participant()
+    asking = in_thread(lambda: delivered(team, question).ask({"dba": "disk?", netops: "net?"}, timeout=30))
+    for_dba, for_netops = until(lambda: len(found := tasks(fake)) == 2 and found)
+    answers = {netops: team.netops.reply(for_netops, "fine").message, "dba": team.dba.reply(for_dba, "full").message}
+    assert asking.result(10) == answers
+    again = delivered(team, question)
+    assert again.ask({"dba": "other words", netops: "more"}, timeout=0) == answers and len(tasks(fake)) == 2
+    pytest.raises(ValueError, again.ask, {"dba": "and now?"}, timeout=0).match("step")
+    assert again.ask({"dba": "and now?"}, timeout=0, step="second") == {"dba": None} and len(tasks(fake)) == 3
+
+
+def test_the_key_of_a_task_never_changes(fake, team):
+    parent, target = "0b6f6c1e-6d0c-4a53-9a43-1c2f5f0e7a11", "f4b8e6d2-0c3a-4e7f-9d15-8a2b6c7d8e55"
+    assert reply_key(parent, task_step("ask", target)) == "reply-8b29d1b40372bb1dd7cbeb886c679623"
+    question, dba = fake.server.say("ops", "why?"), team.dba.get_my_participant()
+    delivered(team, question).ask({"dba": "disk?"}, timeout=0)
+    assert team.bot.reply(question, "disk?", step=f"ask:{dba.author_id}").duplicated
+
+
+@pytest.mark.parametrize("depth", [18, 19, 20])
+def test_a_person_can_be_served_at_any_depth_and_an_agent_only_with_room(fake, team, depth):
+    *_, parent, question = thread(fake, depth)
+    assert delivered(team, question).ask({"dba": "disk?"}, timeout=0) == {"dba": None}
+    answer = team.dba.reply(*tasks(fake), "full").message
+    assert delivered(team, question).ask({"dba": "disk?"}, timeout=0) == {"dba": answer}
+    from_agent = delivered(team, team.netops.reply(parent, "why?").message)
+    if depth > 18:
+        pytest.raises(ReplyDepthError, from_agent.ask, {"dba": "disk?"}, timeout=0)
+    else:
+        assert from_agent.ask({"dba": "disk?"}, timeout=0) == {"dba": None}
+
+
+def test_ask_waits_for_a_name_to_reach_the_roster(fake, team):
+    d = delivered(team, fake.server.say("ops", "why?"))
+    asking = in_thread(lambda: d.ask({"late": "disk?"}, timeout=0))
+    until(lambda: fake.calls("ListTopicParticipants") > 1)
+    fake.client("late").sync_topic_memberships(["ops"])
+    assert asking.result(10) == {"late": None}
+    pytest.raises(NotFoundError, d.reply, "x", delegate_to="nobody")
+
+
+def test_a_bad_ask_is_named_and_posts_nothing(fake, team):
+    d, dba = delivered(team, fake.server.say("ops", "why?")), team.dba.get_my_participant()
+    for bad, error, cause in [
+        ({}, ValueError, "no tasks"),
+        (["dba"], TypeError, "tasks"),
+        ({"dba": "x", "netops": " "}, ValueError, "task for 'netops' is empty"),
+        ({"dba": "x", "bot": "x"}, ValueError, "itself"),
+        ({"dba": "x", dba.author_id: "y"}, ValueError, "same agent"),
+    ]:
+        pytest.raises(error, d.ask, bad, timeout=1).match(cause)
+    assert fake.calls("AgentPostMessage") == 0
+
+
+def test_long_async_calls_starve_nobody_and_cancelling_ends_them(fake, team):
+    d = delivered(team, fake.server.say("ops", "why?"))
+
+    async def main():
+        asks = [asyncio.create_task(d.aio.ask({"dba": "x"}, timeout=600, step=str(n))) for n in range(40)]
+        await asyncio.sleep(0)
+        assert (await d.aio.reply("meanwhile")).message.content == "meanwhile"
+        assert len(await d.aio.context()) == 1 and not any(ask.done() for ask in asks)
+
+    asyncio.run(main())  # It cancels the asks.
+    until(lambda: not [thread for thread in threading.enumerate() if thread.name == "laichat-call"])

@@ -1,0 +1,127 @@
+"""Forking beside live streams. The subscriber has a process of its own, apart from the server's."""
+
+import json
+
+import pytest
+
+from .support.waiting import in_thread, until
+from .test_processes import FORK, GEVENT, QUIET_FORK, script
+
+
+def forking(service, source, before=""):
+    return script(service, FORK, source, before=f"{before}\n{QUIET_FORK}")
+
+
+def test_the_parent_of_many_forks_gets_every_message_once(service):
+    topics = [service.add_topic(f"topic-{number}") for number in range(6)]
+    source = """
+import json
+subs = [client.subscribe(f"topic-{n}") for n in range(3)] + [client.subscribe_many(f"topic-{n}" for n in (3, 4, 5))]
+seen, counted = [], []
+def consume(sub):
+    for d in sub:
+        seen.append(d.message.sequence), counted.append(sub.mark_processed(d))
+for sub in subs: threading.Thread(target=consume, args=[sub], daemon=True).start()
+print("ready")
+for _ in range(60):
+    if (pid := os.fork()) == 0: os._exit(len(client.list_topics()) != 7)
+    assert os.waitpid(pid, 0)[1] == 0
+print("forked"), input()
+print(json.dumps([sorted(seen), all(counted), subs[0].stats().generation]))
+"""
+    with forking(service, source) as child:
+        child.line()
+        said, forked = {topic: [] for topic in topics}, in_thread(child.line, 100)
+        until(lambda: [said[topic].extend(service.say(topic=topic)) for topic in topics] and forked.done(), 100)
+        until(lambda: all(service.cursor(topic=topic) == said[topic][-1] for topic in topics))
+        child.tell()
+        assert json.loads(child.succeed()) == [sorted(n for ours in said.values() for n in ours), True, 1]
+
+
+@pytest.mark.parametrize("options", ["", ", after=0", ", max_queued=2"])
+def test_a_handler_may_make_a_pool_for_each_message_also_after_stop(service, options):
+    said = service.backlog(8)
+    source = f"""
+import multiprocessing
+def slug(_): return client.get_topic("ops").slug
+with client.subscribe("ops"{options}) as sub:
+    for d in sub:
+        if d.message.sequence == {said[-1]}: sub.stop()
+        with multiprocessing.get_context("fork").Pool(2) as pool:
+            assert pool.map(slug, range(2)) == ["ops", "ops"]
+        assert sub.mark_processed(d)
+        print(d.message.sequence)
+"""
+    with forking(service, source) as child:
+        assert list(map(int, child.succeed().split())) == said
+    assert service.cursor() == said[-1]
+
+
+@pytest.mark.parametrize("before", ["", GEVENT], ids=["threads", "gevent"])
+def test_a_child_disowns_the_parents_subscription_and_may_make_its_own(service, before):
+    service.backlog(1)
+    service.add_topic("dev")
+    source = """
+sub = client.subscribe("ops"); d = sub.get()
+def work():
+    assert sub.mark_processed(d) is False and not sub.stats().connected
+    try: sub.get()
+    except ConfigError as error: assert "belongs to the parent" in str(error)
+    else: os._exit(1)
+    d.reply("from the child")
+    with client, client.subscribe("dev") as own:
+        assert client.post_message("dev", "x").message == (got := own.get(10)).message and own.mark_processed(got)
+for _ in range(3): forked(work), forked(lambda: None)
+assert sub.get(10).message.content == "from the child"
+assert sub.mark_processed(d) and sub.flush() is None
+print(sub.stats().generation)
+"""
+    with forking(service, source, before) as child:
+        assert child.succeed() == "1\n"
+
+
+def test_a_token_provider_that_forks_does_not_loop(service):
+    said = service.backlog(3)
+    source = """
+asked = []
+def token():
+    if (pid := os.fork()) == 0: os._exit(0)
+    asked.append(os.waitpid(pid, 0))
+    return os.environ["LAICHAT_TOKEN"]
+with Client.from_env(token=token).subscribe("ops") as sub:
+    for _ in range(3):
+        d = sub.get(); d.reply("hello"); sub.mark_processed(d); sub.flush()
+print(len(asked))
+"""
+    with forking(service, source) as child:
+        assert int(child.succeed(20)) < 15
+    assert service.cursor() == said[-1]
+
+
+def test_a_fork_does_not_evict_a_successor_that_an_ack_can_reveal(service):
+    service.backlog(50)
+    source = """
+sub = client.subscribe("ops", max_queued=2)
+sub.mark_processed(sub.get()), sub.flush(), print("stalled"), input()
+forked(lambda: None)
+sub.get()
+"""
+    with forking(service, source) as child:
+        child.line()
+        successor = service.client().subscribe("ops")
+        child.tell()
+        assert "SubscriptionReplacedError" in child.finish()[2]
+    assert successor.stats().connected and service.calls("Subscribe") == 3
+
+
+def test_a_fork_waits_only_so_long_for_a_call_which_then_goes_on(service):
+    service.delay("ListTopics", 60)
+    source = """
+call = threading.Thread(target=lambda: print(len(client.list_topics())))
+call.start(), input(), forked(lambda: None), call.join()
+"""
+    with forking(service, source) as child:
+        until(lambda: service.calls("ListTopics"))
+        service.heal("ListTopics")
+        child.tell()
+        assert child.succeed(20) == "1\n"
