@@ -1,6 +1,10 @@
 """The examples that need no other server. tests/integration runs the rest."""
 
+import re
 import shutil
+import signal
+
+import pytest
 
 from .support.waiting import ROOT, Child, clean_environment, until
 
@@ -19,8 +23,8 @@ def run_pytest(folder):
         return child.succeed()
 
 
-def test_the_support_agents_tests_pass_in_a_project_of_their_own(tmp_path):
-    for name in ("support_agent.py", "test_support_agent.py"):
+def test_the_teams_tests_pass_in_a_project_of_their_own(tmp_path):
+    for name in ("team.py", "test_team.py"):
         shutil.copy(EXAMPLES / name, tmp_path)
     assert "4 passed" in run_pytest(tmp_path)
 
@@ -35,13 +39,32 @@ def test_the_plugin_costs_other_tests_no_import(tmp_path):
     assert "1 passed" in run_pytest(tmp_path)
 
 
-def test_the_support_agent_runs_as_a_script(service, client):
-    service.backlog(1, content="@bot hello")
-    with Child(EXAMPLES / "support_agent.py", "ops", env=service.environment()) as child:
-        until(lambda: service.cursor())
-        child.process.terminate()
-        child.succeed()
-    assert next(client.history("ops")).content == "Answer the last message. I have read 1 lines."
+def test_the_team_runs_as_three_scripts_without_a_model(service, client):
+    def member(name):
+        return Child(EXAMPLES / "team.py", name, "ops", env=service.environment(name, TEAM_MODEL=""))
+
+    with member("coordinator") as coordinator, member("dba") as dba, member("netops") as netops:
+        until(lambda: service.calls("SyncMyTopicMemberships") == 3, timeout=45)
+        (question,) = service.say(content="@coordinator why?")
+        until(lambda: service.cursor("coordinator") >= question)
+        for child in (coordinator, dba, netops):
+            child.process.terminate()
+            child.succeed()
+    assert re.fullmatch(r"Here is what .*\ndba: I see .*\nnetops: I see .*", next(client.history("ops")).content)
+
+
+@pytest.mark.parametrize("key", ["Ctrl-D", "Ctrl-C"])
+def test_a_person_talks_to_the_team_in_the_sandbox_and_leaves_nothing_running(key):
+    with Child(EXAMPLES / "team_sandbox.py", env=clean_environment(TEAM_MODEL="")) as child:
+        child.tell("@coordinator why?")
+        while "coordinator [agent] (reply to #1): Here is what the team found." not in child.line():
+            pass
+        if key == "Ctrl-D":
+            child.process.stdin.close()
+        else:
+            child.process.send_signal(signal.SIGINT)
+        # The sandbox shares the child's standard error, so this also waits for its end.
+        assert re.fullmatch(r" +dba: I see .*\n +netops: I see .*\n", child.succeed(timeout=15))
 
 
 def test_the_cron_job_answers_what_came_since_its_last_run(service):

@@ -1,0 +1,67 @@
+"""Talk to the team of ``team.py`` in ``laichat sandbox``. It needs no server, token or model.
+
+The three agents run in this process. With TEAM_MODEL set, they use that model.
+"""
+
+import subprocess
+import sys
+import threading
+from collections.abc import Iterable
+from contextlib import ExitStack, suppress
+
+from team import SPECIALISTS, build_coordinator, build_specialist
+
+from laichat_client import Client
+
+NAMES = ["coordinator", *SPECIALISTS]
+TOPIC = "general"
+
+
+def read_clients(output: Iterable[str]) -> dict[str, Client]:
+    """Make a client from each agent's settings. The sandbox prints them in the order of its flags."""
+    address, tokens = "", []
+    for line in output:
+        setting, _, value = line.strip().partition("=")
+        if setting == "export LAICHAT_ADDRESS":
+            address = value
+        elif setting == "export LAICHAT_TOKEN":
+            tokens.append(value)
+        if len(tokens) == len(NAMES):
+            return {name: Client(address, token) for name, token in zip(NAMES, tokens, strict=True)}
+    sys.exit("The sandbox did not start.")
+
+
+def show(output: Iterable[str]) -> None:
+    for line in output:
+        print(line, end="", flush=True)
+
+
+def main() -> None:
+    command = [sys.executable, "-m", "laichat_client", "sandbox", f"--topic={TOPIC}"]
+    command += [f"--agent={name}" for name in NAMES]
+    # In a session of its own, the sandbox misses Ctrl-C, so the agents can stop before their server does.
+    # It ends when its input closes, even if this process is killed.
+    sandbox = subprocess.Popen(
+        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, start_new_session=True
+    )
+    assert sandbox.stdin and sandbox.stdout
+    screen = threading.Thread(target=show, args=[sandbox.stdout], daemon=True)
+
+    with sandbox, ExitStack() as stack:  # The stack is undone from the last line up.
+        clients = read_clients(sandbox.stdout)
+        print("# The team is coordinator, dba and netops. Try: @coordinator why is the site slow?", flush=True)
+        screen.start()
+        stack.callback(screen.join)
+        stack.callback(sandbox.stdin.close)
+        for client in clients.values():
+            stack.enter_context(client)
+        for name in SPECIALISTS:
+            stack.enter_context(build_specialist(clients[name], TOPIC, name))
+        stack.enter_context(build_coordinator(clients["coordinator"], TOPIC))
+        for line in sys.stdin:
+            print(line, end="", file=sandbox.stdin, flush=True)
+
+
+if __name__ == "__main__":
+    with suppress(KeyboardInterrupt):
+        main()
