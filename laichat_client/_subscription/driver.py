@@ -55,6 +55,7 @@ class Driver:
         self.failure: BaseException | None = None
         self.stopped = False
         self.stop_requested = False  # The application's own stop ends its loop quietly, whatever fails later.
+        self.cancelling = 0
         self._ended_feeds = 0
         self._work = Condition(self.lock)
         self._notices: deque[tuple[Feed, Notice]] = deque()
@@ -137,7 +138,7 @@ class Driver:
                     self._jobs.append(partial(self._probe, feed, feed.connection, command, queued))
                 case Cancel(silent) if feed.connection:
                     self._jobs.append(partial(self._cancel, feed.connection, silent))
-                    feed.connection = None
+                    feed.connection, self.cancelling = None, self.cancelling + 1
                 case Fail(error):
                     self.stop(error)
                 case Log(level, text):
@@ -254,3 +255,6 @@ class Driver:
             if silent:
                 self.transport.retire_connections()
             connection.close()
+        with self.lock:
+            self.cancelling -= 1
+            self.changed.notify_all()

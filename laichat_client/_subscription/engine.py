@@ -31,6 +31,7 @@ from .reader import Reader
 log = logging.getLogger("laichat_client.subscription")
 
 _HEAD_WAIT = 0.25
+_CANCEL_WAIT = 2.0
 _NEW_TOPIC_INTERVAL = 3.0
 
 
@@ -313,7 +314,8 @@ class Engine:
                 # A reader that is still in the token provider has no channel, and may be the one that is forking.
                 driver.changed.wait_until(lambda f=feed: f.machine.ready_for_fork or f.asking_for_token, deadline)  # type: ignore[misc]
             driver.post(driver.feeds, Notice.FORK_PAUSES)
-            driver.changed.wait_until(lambda: driver.caught_up, max(deadline, monotonic() + 1))
+            # The cancelling must be done before the gate closes, since it has to pass the gate too.
+            driver.changed.wait_until(lambda: driver.caught_up and not driver.cancelling, monotonic() + _CANCEL_WAIT)
 
     def resume_after_fork(self) -> None:
         self.driver.post(self.driver.feeds, Notice.FORK_ENDS)
