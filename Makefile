@@ -51,6 +51,7 @@ soak: .venv/installed
 	$(BIN)/python -m pytest -q -s --soak tests/test_chaos.py tests/test_resources.py $(ARGS)
 
 bench: .venv-bench/installed
+	tools/install_servers.sh
 	.venv-bench/bin/python -m benchmarks $(ARGS)
 
 .venv/installed: INSTALL = '.[test,dev]'

@@ -6,7 +6,15 @@ import platform
 import statistics
 from importlib.metadata import version
 
-from .paths import GROUPS
+from . import paths
+from .conversations import conversations
+from .mirror import mirror
+from .topics import footprint, many_topics
+
+GROUPS = [
+    *(paths.backlog, paths.mirroring, paths.fields, paths.links, paths.live, paths.unary, paths.history, paths.agent),
+    *(many_topics, footprint, conversations, mirror, paths.other_libraries, paths.startup, paths.marks),
+]
 
 
 def figure(value):
@@ -14,6 +22,9 @@ def figure(value):
 
 
 def report(comparison, rounds):
+    if comparison.theirs is None:
+        print(f"{comparison.path:<42}{figure(comparison.ours()):>9} {comparison.unit}", flush=True)
+        return
     samples = {comparison.ours: [], comparison.theirs: []}
     for number in range(comparison.rounds or rounds):
         for side in list(samples)[:: -1 if number % 2 else 1]:

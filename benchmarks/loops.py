@@ -3,6 +3,7 @@
 import itertools
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 
 from google.protobuf.json_format import MessageToDict
 
@@ -13,6 +14,10 @@ from .stage import METADATA, generated
 
 def content(message):
     return message.content
+
+
+def no_work(message):
+    content(message)
 
 
 def sdk_fields(m):
@@ -53,6 +58,15 @@ def sdk_get_loop(sub, count, read=content):
         sub.mark_processed(d)
 
 
+def sdk_batch_loop(sub, count, read=content):
+    for batch in sub.batches(500):
+        for d in batch:
+            read(d.message)
+        sub.mark_processed(batch)
+        if not (count := count - len(batch)):
+            return
+
+
 def sdk_drain_loop(sub, count, read=content):
     for d in sub.drain():
         read(d.message)
@@ -80,10 +94,12 @@ def acknowledging_stub_loop(stub, stream, count, read=content):
         )
 
 
-def sdk_backlogs(stage, backlogs, read=content, loop=sdk_loop):
+def sdk_backlogs(stage, backlogs, read=content, loop=sdk_loop, **options):
     def consume():
         with stage.client() as client:
-            side_by_side(lambda backlog: loop(client.subscribe(backlog.topic), backlog.count, read), backlogs)
+            side_by_side(
+                lambda backlog: loop(client.subscribe(backlog.topic, **options), backlog.count, read), backlogs
+            )
 
     return lambda: stage.rate(backlogs, consume, acknowledged=True)
 
@@ -96,24 +112,32 @@ def stub_backlogs(stage, backlogs, read=content, options=()):
     return lambda: stage.rate(backlogs, consume, acknowledged=False)
 
 
-def run_agent(client, backlog, work=content, workers=1):
+@contextmanager
+def empty_hook(d):
+    yield
+
+
+def run_agent(client, backlog, work=no_work, workers=1, hook=None, **filters):
     agent = Agent(client, [backlog.topic], workers=workers)
     handled, finished = itertools.count(1), threading.Event()
 
-    @agent.on_message()
+    if hook:
+        agent.around(hook)
+
+    @agent.on_message(**filters)
     def handle(d):
-        work(d.message)
         if next(handled) == backlog.count:
-            finished.set()
+            finished.set()  # Leaving the agent waits for the handlers that are still at work.
+        return work(d.message)  # If that is a coroutine, the agent awaits it.
 
     with agent:
         assert finished.wait(300)
 
 
-def agent_backlog(stage, backlog, work=content, workers=1):
+def agent_backlog(stage, backlog, work=no_work, **options):
     def consume():
         with stage.client() as client:
-            run_agent(client, backlog, work, workers)
+            run_agent(client, backlog, work, **options)
 
     return lambda: stage.rate([backlog], consume, acknowledged=True)
 

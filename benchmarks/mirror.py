@@ -16,7 +16,7 @@ from django.db import connection
 from tests.integration.django_project import PROJECT
 from tests.integration.postgres import Postgres
 
-from .paths import Comparison
+from .comparison import Comparison
 from .stage import Stage
 
 

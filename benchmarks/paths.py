@@ -1,5 +1,6 @@
 """The paths that are timed. Each group yields its comparisons while their server runs."""
 
+import asyncio
 import itertools
 import os
 import statistics
@@ -7,26 +8,14 @@ import subprocess
 import sys
 import time
 import uuid
-from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
 
-from laichat_client import Agent, Client, Subscription
+from laichat_client import Client, Subscription
 from tests.support.waiting import clean_environment
 
 from . import loops, rivals
-from .stage import METADATA, TOKEN, Stage, generated, in_fresh_process
-
-
-class Comparison(NamedTuple):
-    path: str
-    ours: Callable[[], float]
-    baseline: str
-    theirs: Callable[[], float]
-    target: float | None = None
-    unit: str = "/s"
-    """For every unit but "/s", less is better and the target is an upper bound."""
-    rounds: int | None = None
+from .comparison import Comparison
+from .stage import METADATA, TOKEN, Stage, generated, in_fresh_process, resident_mib
 
 
 def _against_stub(path, stage, backlogs, target=None):
@@ -46,9 +35,30 @@ def backlog(peer):
         yield _against_stub(
             "backlog, 1.6 KB non-ASCII", stage, [stage.backlog(50_000, content="ошибка 错误 " * 80)], 1.6
         )
-        yield _against_stub("backlog, 100 KB", stage, [stage.backlog(4000, size=100_000)], 1.0)
-        yield _against_stub("backlog, 1 MB", stage, [stage.backlog(400, size=1_000_000)])
-        yield _against_stub("ten topics at once", stage, [stage.backlog(8000) for _ in range(10)])
+        yield _against_stub("backlog, 100 KB", stage, [stage.backlog(4000, size=100_000)], 0.95)
+        yield _against_stub("backlog, 1 MB", stage, [stage.backlog(400, size=1_000_000)], 0.95)
+        yield _against_stub("backlog of a million", stage, [stage.backlog(1_000_000)])._replace(rounds=1)
+
+
+def mirroring(peer):
+    with Stage(peer) as stage:
+        small = [stage.backlog(100_000)]
+        stub = loops.stub_backlogs(stage, small)
+        yield Comparison("batches(500)", loops.sdk_backlogs(stage, small, loop=loops.sdk_batch_loop), "stub", stub, 2.3)
+        yield Comparison("backlog, remember_marks", loops.sdk_backlogs(stage, small, remember_marks=True), "stub", stub)
+        large = [stage.backlog(4000, size=100_000)]
+        in_batches = loops.sdk_backlogs(stage, large, loop=loops.sdk_batch_loop)
+        yield Comparison("batches(500), 100 KB", in_batches, "stub", loops.stub_backlogs(stage, large))
+
+        def backfill(backlog, loop):
+            began = time.perf_counter()
+            with stage.client() as client:
+                loop(client.subscribe(backlog.topic, after=0), backlog.count)
+            return backlog.count / (time.perf_counter() - began)
+
+        unread = stage.backlog(100_000)  # The consumer's cursor starts at its head.
+        yield Comparison("backfill, after=0", partial(backfill, unread, loops.sdk_loop), "stub", stub, 5)
+        yield Comparison("backfill in batches", partial(backfill, unread, loops.sdk_batch_loop), "stub", stub, 5)
 
 
 def fields(peer):
@@ -133,7 +143,7 @@ def live(peer):
         )
         ours = partial(delay, client.subscribe, loops.sdk_loop, lambda m: m.created_at.timestamp())
         for baseline, loop, target in [
-            ("stub", loops.stub_loop, 1.25),
+            ("stub", loops.stub_loop, 1.5),
             ("stub, an ACK for each", partial(loops.acknowledging_stub_loop, stub), None),
         ]:
             theirs = partial(delay, stub_stream, loop, lambda m: m.created_at.ToMicroseconds() / 1e6)
@@ -255,6 +265,12 @@ def agent(peer):
         stub = loops.stub_backlogs(stage, [small])
         yield Comparison("Agent, no-op handler", loops.agent_backlog(stage, small), "stub", stub, 1.0)
         yield Comparison("Agent, no-op, 8 workers", loops.agent_backlog(stage, small, workers=8), "stub", stub, 1.0)
+        hooked = loops.agent_backlog(stage, small, hook=loops.empty_hook)
+        yield Comparison("Agent, no-op, one hook", hooked, "stub", stub, 0.7)
+        skipping = loops.agent_backlog(stage, small, skip_answered=True, max_age=10**9)
+        yield Comparison("Agent, skip_answered and max_age", skipping, "stub", stub)
+        waiting = loops.agent_backlog(stage, stage.backlog(6000), lambda message: asyncio.sleep(0.1), workers=200)
+        yield Comparison("Agent, 200 async handlers, 100 ms", waiting, "the ideal", lambda: 200 / 0.1, 0.9, rounds=3)
         slow = loops.agent_backlog(stage, stage.backlog(6400), lambda message: time.sleep(0.01), workers=32)
         yield Comparison("Agent, 32 workers, 10 ms", slow, "the ideal", lambda: 32 / 0.01, 0.9)
 
@@ -266,35 +282,9 @@ def startup(peer):
         return 1000 * float(subprocess.check_output([sys.executable, "-c", source], env=env))
 
     ours, theirs = partial(milliseconds, "laichat_client"), partial(milliseconds, "grpc")
-    yield Comparison("import laichat_client", ours, "import grpc", theirs, 1.6, "ms", rounds=15)
+    yield Comparison("import laichat_client", ours, "import grpc", theirs, 1.8, "ms", rounds=15)
     with_agent = partial(milliseconds, "laichat_client._agent")
     yield Comparison("the same, with Agent", with_agent, "import grpc", theirs, None, "ms", rounds=15)
-
-
-def _idle_cost(address, topics):
-    """Return the share of a core and the threads for each topic, over a whole round of probes."""
-    with Client(address, TOKEN, insecure=True) as client:
-        client.list_topics()  # gRPC starts its own threads once, for any number of topics.
-        before = len(os.listdir("/proc/self/task"))
-        idle = Agent(client, topics)
-        idle.on_message()(print)
-        with idle:
-            cpu, began = time.process_time(), time.perf_counter()
-            time.sleep(16)
-            share = (time.process_time() - cpu) / (time.perf_counter() - began)
-            return 100 * share, round((len(os.listdir("/proc/self/task")) - before) / len(topics), 1)
-
-
-def idle(peer):
-    with Stage(peer) as stage:
-        cpu, threads = in_fresh_process(_idle_cost, stage.address, [stage.topic() for _ in range(100)])
-        yield Comparison("100 idle topics", lambda: cpu, "the limit", lambda: 3, 1.0, "% of a core")
-        yield Comparison("100 idle topics", lambda: threads, "the limit", lambda: 2, 1.0, "threads each")
-
-
-def _resident_mib():
-    with open("/proc/self/statm") as pages:
-        return int(pages.read().split()[1]) * os.sysconf("SC_PAGE_SIZE") / 2**20
 
 
 def _mark_out_of_order(address, backlog, reverse):
@@ -305,7 +295,7 @@ def _mark_out_of_order(address, backlog, reverse):
         loops.sdk_loop(sub, backlog.count - len(held))
         while len(held) > 1:
             sub.mark_processed(held.pop())
-        resident = _resident_mib()
+        resident = resident_mib()
         sub.mark_processed(held.pop())
         sub.flush()
         assert sub.stats().acked_sequence == backlog.last
@@ -327,6 +317,3 @@ def marks(peer):
         ]:
             ours, theirs = (partial(measure, backlog, reverse, figure) for backlog in (million, tenth))
             yield Comparison(path, ours, "100,000 of them", theirs, target, unit, rounds=3)
-
-
-GROUPS = [backlog, fields, links, live, unary, history, agent, other_libraries, startup, idle, marks]

@@ -4,6 +4,7 @@ import atexit
 import functools
 import importlib
 import multiprocessing
+import os
 import shutil
 import sys
 import tempfile
@@ -89,6 +90,11 @@ class Stage(ExitStack):
 
 def _start_link(upstream, latency):
     return Link(upstream, latency).address
+
+
+def resident_mib():
+    with open("/proc/self/statm") as pages:
+        return int(pages.read().split()[1]) * os.sysconf("SC_PAGE_SIZE") / 2**20
 
 
 def in_fresh_process(function, *arguments):

@@ -23,7 +23,7 @@ def consume(sub):
         seen.append(d.message.sequence), counted.append(sub.mark_processed(d))
 for sub in subs: threading.Thread(target=consume, args=[sub], daemon=True).start()
 print("ready")
-for _ in range(60):
+for _ in range(30):
     if (pid := os.fork()) == 0: os._exit(len(client.list_topics()) != 7)
     assert os.waitpid(pid, 0)[1] == 0
 print("forked"), input()

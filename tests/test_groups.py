@@ -302,6 +302,7 @@ def test_a_mirrors_flush_does_not_hide_a_lost_ack(service, client):
     service.fail("Acknowledge", "UNAVAILABLE", count=10_000)
     sub.mark_processed(got)
     pytest.raises((DeadlineExceededError, UnavailableError), sub.flush, timeout=0.2)
+    service.heal("Acknowledge")
 
 
 # Lag

@@ -1,5 +1,7 @@
+import base64
 import json
 import pickle
+import zlib
 from datetime import datetime, timezone
 
 import pytest
@@ -9,6 +11,7 @@ from laichat_client import (
     AuthorType,
     ChatError,
     Delegation,
+    HandlerError,
     MembershipChange,
     Message,
     MessageSource,
@@ -16,6 +19,7 @@ from laichat_client import (
     PostResult,
     RpcError,
     Topic,
+    UnavailableError,
 )
 from laichat_client._client.service import reply_key
 from laichat_client._proto import chat_pb2 as pb
@@ -163,3 +167,33 @@ def test_age_is_never_negative_and_name_is_never_empty():
     nameless = {**STORED_PARTICIPANT, "author_id": STORED_MESSAGE["author_id"], "display_name": ""}
     stored = [STORED_PARTICIPANT, nameless, {**nameless, "agent_id": ""}]
     assert [Participant.from_dict(data).name for data in stored] == ["Mira", "coordinator", "c3a1d7be"]
+
+
+PICKLED_BY_0_1_0 = """
+eNqdVd9v20QcX5qsaZONRpQJEBOKEJOGkCPbsZOmb6ENo2qbVW22N2TOvnPvVMdnzueOPCB1SB0DncTDjjck/gWEQEI88Dekz/wzfO2kPzbQVGFZkXP3/d59
+7/PjeyeVH/9evFE8n+v7asnPWCRZnGpVPSQSSSn0C63uRIgFFEkviBiJZWvMMYnymF2SpuiQ5DHLoeBjD7NA6md6X38Nqy0wrNWHpt8JO4FFjA42A8NBbtvo
+IadtWIEduqFJusiytFpKyZcZiQOiv6+WinqaaknyhAVesUoXW6EZuLZhI9OHVUxirCG3a7TDTpjP9HzbhiJQJikXs5SgjSzc9YnhusQxnMDyDd/EttEhPbQW
+ONgl7bZW9XmKnCREq5v9B4PhSKvFlGcCiqGrqhrwWMKptXpn+vPZyfSv6a/T389OzlRz+tv0j7On0z9rWq0KkkQTT3JvPINkVoJLbAyHNY2eFXQNJ+xgA7X9
+NaMbmMTCdthGjqPViuBc/p/E+mxXTBJJ9XZJ1QJBkCTYQ1Bt0zZtQNkyLGdk2+tWe902W5bddtzOx6a5bppa1YBGcogk43FBWEMiAbR7V1EMHX+NdAA2E/A0
+HNINjR62XEDf9jtBF68R19WqcsRiiK5vDR8PDkZbD/qjgc6yUxACLdNFWp1LgtavqQd6+0IG9I1rsk8b1+Scvrm9TN9S9UfDg73BxtanW4NNTe+8hl769pC+
+e01S6HvbJXp3SN8fnh+/om6OciGDS64CUQKOKmmUHWpV5gm46RZmaRKhiRejMUix/BAG6V3VtHpd0zAteEcFb/C2zOKZ83i5UX0PCckCliDQ69XtGqqE4Nx0
+lfZUZZcJBOZFEUMpSWFeLYgMLDj9CQ58Mv1Fp6oieAQ11Dc4F5jFSHIBFfmMQ5n7PJMkbT7h4qgFISm0iSz1JPkqP5CfpZPcVMcItORRlFIYRL4F5lzkccRi
+op+rWxFKpZcSEudKHaqVRPCQRcQ7JiLNxbhdVo1EkDRvCJeDFbUEBollIcx6cKW0HKb/kvtLMKlaluDX2cOaxVsvwVpRtT2eyn2SZlGO6UdPC6tU53bV9B7Y
+KEsiFuRL6+eZDymNXTL2oWzKkg2K4qJDzhOXz5saMA4SOIWegzCGTPBvVZAxP86/F4plapuX/jxfgDYLKj94xWtFeL/w7SjvZC/09vK8/tvzLn0wa2kwU8pn
+/tXViRBc5Dr8DMU4ImKQ/89b+2KIgBysTwsx0S/ovdSnE9V4FAPNLEJ+RC5iK5g/ieeRgBKGS4TBVUG/UZUAbg2du67/uL+10/9kZwAi9BA+ZlAV4CImzQgw
+BKGtMEzGCYeuG0y8IwKCKue/Wb7r0n4SXOxW5vi8rPv0Gf2BfquWN/ujvrfz8OBA0+/UDUgirX8Ab4d5FA==
+"""
+
+
+def test_pickles_that_the_first_release_wrote_open_whole():
+    *values, handler_error, outage, odd = pickle.loads(zlib.decompress(base64.b64decode(PICKLED_BY_0_1_0)))
+    message = Message.from_dict(STORED_MESSAGE)
+    results = [PostResult(message, True), MembershipChange(("t",), 1, 2), Delegation("a", "INVESTIGATE")]
+    assert values == [*(model.from_dict(data) for model, data in STORED), *results, AuthorType(9), MessageSource.WEB]
+    assert (type(handler_error), str(handler_error), handler_error.message) == (HandlerError, "failed", message)
+    assert (type(outage), str(outage), outage.idempotency_key) == (
+        UnavailableError,
+        "try later (UNAVAILABLE: down)",
+        "key",
+    )
+    assert (type(odd), odd.code, odd.details) == (RpcError, "DATA_LOSS", "odd")

@@ -1,0 +1,44 @@
+"""Let one reader at a time read its backlog.
+
+gRPC releases the GIL twice for each frame. Readers that all read at once spend their time passing it
+around, and ten of them together are three times slower than one. So a reader that has read a frame
+waits for its turn before it reads the next. A turn is never given back: it is taken over once its
+holder has gone quiet or has had its time, so a reader that stalls or dies holds up nobody.
+"""
+
+from __future__ import annotations
+
+import os
+import threading
+import time
+
+from .._transport.clock import monotonic
+from .machine import Machine
+
+_TURN = 0.01
+_QUIET = 0.0003
+_LONGEST_WAIT = 2.0  # After this a reader reads one frame out of turn, so that its stream does not look silent.
+
+
+class Turns:
+    def __init__(self) -> None:
+        self.holder: Machine | None = None
+        self._ends_at = 0.0
+        self._next_in_line = threading.Lock()  # Only its holder polls, and the other readers sleep.
+
+    def take(self, reader: Machine) -> None:
+        if not self._next_in_line.acquire(timeout=_LONGEST_WAIT):
+            return
+        try:
+            while self.holder and monotonic() < min(self.holder.frame_at + _QUIET, self._ends_at):
+                time.sleep(_QUIET)
+            self.holder, self._ends_at = reader, monotonic() + _TURN
+        finally:
+            self._next_in_line.release()
+
+
+_by_process: dict[int, Turns] = {}  # A forked child must not inherit a lock that is held.
+
+
+def of_this_process() -> Turns:
+    return _by_process.setdefault(os.getpid(), Turns())
