@@ -6,13 +6,15 @@ import signal
 import subprocess
 import sys
 import textwrap
+from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
 import pytest
 
 import laichat_client
+from laichat_client import Agent
 
-from .support.waiting import ROOT, Child, clean_environment, until
+from .support.waiting import ROOT, Child, clean_environment, in_thread, until
 
 PAGES = [ROOT / "README.rst", *sorted(ROOT.glob("docs/*.rst"))]
 
@@ -29,15 +31,35 @@ PYTHON = samples("python")
 COMMANDS = [line for block in samples("bash").values() for line in block.splitlines() if line]
 
 
+class Model(BaseHTTPRequestHandler):
+    def do_POST(self):
+        self.rfile.read(int(self.headers["Content-Length"]))
+        self.send_response_only(200)
+        self.send_header("Content-Type", "application/json")
+        self.end_headers()
+        self.wfile.write(b'{"choices": [{"message": {"content": "pong"}}]}')
+
+
 @pytest.fixture
 def environment(chat_server):
+    specialist = Agent(chat_server.client("dba"), ["general"], join=True)
+    specialist.on_delegation()(lambda d: d.reply("The disk is full."))
+    with specialist, HTTPServer(("127.0.0.1", 0), Model) as model:
+        in_thread(model.serve_forever, 0.01)
+        yield settings(chat_server, f"http://127.0.0.1:{model.server_port}")
+        model.shutdown()
+
+
+def settings(chat_server, model_address):
     chat_server.rewind("helper", "general")
     for content in ("/status", "@helper ping"):
         chat_server.say("general", content)
     return clean_environment(
-        LAICHAT_ADDRESS=chat_server.address,
+        LAICHAT_ADDRESS=f"http://{chat_server.address}",
         LAICHAT_TOKEN=chat_server.token("helper"),
-        LAICHAT_INSECURE="yes",
+        OPENAI_BASE_URL=model_address,
+        OPENAI_API_KEY="unused",
+        MODEL="any",
         PATH=f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
     )
 
@@ -56,7 +78,7 @@ def test_a_python_sample_runs(name, chat_server, environment, tmp_path):
     script.write_text(source)
     arguments = ["-m", "pytest", "-q", "-W", "error"] if "def test_" in source else [script]
     with Child(*arguments, env=environment, cwd=tmp_path) as child:
-        if not re.search(r"for d in sub:|agent\.run\(\)", source):
+        if not re.search(r"for \w+ in sub\b|agent\.run\(\)", source):
             child.succeed()
             return
         until(lambda: chat_server.cursor("helper", "general") >= 2 or child.process.poll() is not None)

@@ -1,6 +1,6 @@
 """A Django project that keeps a copy of the whole chat in PostgreSQL, and shows its threads.
 
-    pip install laichat-client django 'psycopg[binary]' gunicorn
+    pip install ../.. django 'psycopg[binary]' gunicorn
     export PGHOST=localhost PGUSER=mirror PGPASSWORD=... PGDATABASE=mirror
     export LAICHAT_ADDRESS=chat.example.com:443 LAICHAT_TOKEN_FILE=token.txt
     export DJANGO_SECRET_KEY=$(openssl rand -hex 32)
