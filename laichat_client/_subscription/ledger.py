@@ -38,7 +38,9 @@ class Ledger:
         """What an ended generation could acknowledge but never saw confirmed, or 0."""
 
         self.position, self.position_id = position, ""
-        """With ``after=``, where the next backfill starts."""
+        """With ``after=``, where the next backfill starts, and the last message handed out, which shows a restore."""
+        self.last_subscription_id: str | None = None
+        """That of the last stream to deliver. Its first frame showed where the server's cursor was."""
         self.finished = Finished() if remember or position is not None else None
         self._lost_marks: dict[int, int] = {}
         self.start_stream()
@@ -73,6 +75,7 @@ class Ledger:
 
     def _note_first_frame(self, sequence: int, subscription_id: str) -> None:
         self.first, self.subscription_id, self.awaiting_replay = sequence, subscription_id, {}
+        self.last_subscription_id = subscription_id
         if self.server_cursor >= sequence:  # The database was restored, and the cursor went back with it.
             self.server_cursor = 0
         self._note_stored(sequence - 1)
@@ -91,7 +94,7 @@ class Ledger:
         if self.ackable and (self.position is None or self.first):
             self.unconfirmed_ack = self.ackable if self.ackable > self.stored else 0
         if self.position is not None:
-            self.position, self.position_id = self.ackable, "" if self.unmarked else self.newest_id
+            self.position, self.position_id = self.ackable, self.newest_id
         if self.finished:
             for sequence in self.unmarked:
                 self.finished.set(sequence, UNFINISHED)

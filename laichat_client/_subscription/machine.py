@@ -195,10 +195,11 @@ class Machine:
     def is_stored(self, sequence: int) -> bool:
         """Whether marks up to this sequence need no further ACK."""
         ledger = self._ledger
-        if ledger.position is not None and not (ledger.first or ledger.unconfirmed_ack):
+        if ledger.position is not None and ledger.last_subscription_id is None:
             # Backfilled messages can be acknowledged only if the stream delivers them too.
             return self.settled or ledger.live is None
-        return ledger.stored >= sequence
+        # A backfill that waits for room holds up every ACK, so the application must not wait for one.
+        return ledger.stored >= sequence or (self.stream.backfilling and self.reader_blocked)
 
     @property
     def ready_for_fork(self) -> bool:
@@ -403,7 +404,7 @@ class Machine:
 
     def _on_ack_confirmed(self, ack: Acknowledge, cursor: int) -> None:
         stream, ledger = self.stream, self._ledger
-        if ack.stream == stream.number or not ledger.first:  # A newer stream's first frame is the better witness.
+        if ack.subscription_id == ledger.last_subscription_id:  # A newer stream's first frame is the better witness.
             ledger.confirm(cursor)
         if ack != stream.ack:
             return
@@ -470,6 +471,8 @@ class Machine:
     def _ask(self, question: Question, timeout: float) -> None:
         stream, ledger = self.stream, self._ledger
         after = max(ledger.newest, ledger.seam, ledger.first or stream.head or 0)
+        if not ledger.joined and ledger.ceiling:  # The stream has yet to repeat the rest of the backfill.
+            after = ledger.ceiling
         reuse_token = stream.reuse_token and self.phase is Phase.LIVE  # Only the head is asked for while LIVE.
         stream.probe = Probe(stream.number, question, after, self._now + timeout, reuse_token)
         self._commands.append(stream.probe)

@@ -77,7 +77,9 @@ class Link:
 
     def _pump(self, source, sink):
         with contextlib.suppress(OSError):
-            for chunk in self._delayed(source) if self.latency or self.rate else iter(lambda: source.recv(1 << 20), b""):
+            for chunk in (
+                self._delayed(source) if self.latency or self.rate else iter(lambda: source.recv(1 << 20), b"")
+            ):
                 if source not in self._frozen:
                     sink.sendall(chunk)
         for end in (source, sink):
