@@ -125,3 +125,43 @@ call.start(), input(), forked(lambda: None), call.join()
         service.heal("ListTopics")
         child.tell()
         assert child.succeed(20) == "1\n"
+
+
+def test_a_batch_holds_no_message_twice_when_the_stream_after_a_fork_fails(service):
+    said = service.backlog(3)
+    source = """
+sub = client.subscribe("ops")
+while sub.stats().queued < 3: time.sleep(0.005)
+def fork_while_gathering():
+    while sub.stats().queued: time.sleep(0.005)
+    print("gathering"), input()
+    if os.fork() == 0: os._exit(0)
+threading.Thread(target=fork_while_gathering).start()
+print([d.message.sequence for d in next(sub.batches(4, max_wait=60))])
+"""
+    with forking(service, source) as child:
+        child.line()
+        service.fail("Subscribe", "UNAVAILABLE")
+        child.tell()
+        until(lambda: service.calls("Subscribe") == 4)
+        said += service.say()
+        assert child.succeed() == f"{said}\n"
+
+
+@pytest.mark.parametrize("hook", ["prepare_for_fork", "resume_after_fork"])
+def test_ctrl_c_during_a_fork_leaves_the_subscription_working(service, hook):
+    source = f"""
+sub, interrupted = client.subscribe("ops"), False
+sys.unraisablehook = lambda ignored: None
+def press_ctrl_c(frame, event, _):
+    if frame.f_code.co_name == "{hook}": sys.settrace(None), signal.raise_signal(signal.SIGINT)
+try:
+    sys.settrace(press_ctrl_c)
+    if os.fork() == 0: os._exit(0)
+    if "{hook}" == "prepare_for_fork": time.sleep(30), print("Ctrl-C was lost")
+except KeyboardInterrupt: pass
+client.post_message("ops", "afterwards")
+print(sub.get(10).message.content, sys.gettrace())
+"""
+    with forking(service, source) as child:
+        assert child.succeed() == "afterwards None\n"

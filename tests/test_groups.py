@@ -189,6 +189,7 @@ def test_a_handler_that_outlasts_every_stream_gets_through_with_two_extra_runs_a
                 service.end_streams()  # A reader that waits for room does not see it, so the mark seems to count.
                 until(lambda generation=generation: is_full(sub) or sub.stats().generation > generation)
                 sub.mark_processed(d)
+                until(lambda generation=generation: sub.stats().generation > generation)
     assert sorted(set(runs)) == said and len(runs) <= len(said) + 2
 
 
@@ -330,3 +331,13 @@ def test_lag_is_the_age_of_the_oldest_unmarked_message_also_in_an_outage(fake):
     fake.up()
     sub.mark_processed(take(sub, 1))
     assert sub.stats().lag == 0.0
+
+
+def test_lag_ends_when_a_backfill_that_was_cut_has_been_repeated(service, client):
+    service.say(5)
+    with client.subscribe("ops", after=0, reconnect=QUICK) as sub:
+        until(lambda: sub.stats().queued == 5)
+        reconnect(service, sub)
+        until(lambda: sub.stats().queued == 5)
+        assert sub.stats().lag > 0 and sub.mark_processed(take(sub, 5))
+        assert sub.stats().lag == 0.0

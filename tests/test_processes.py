@@ -1,10 +1,14 @@
 """Signals, exit, fork and gevent, each in a process of its own."""
 
+import ast
+import dis
 import signal
+import sys
+from types import CodeType
 
 import pytest
 
-from .support.waiting import Child, until
+from .support.waiting import ROOT, Child, until
 
 PRELUDE = """
 import os, signal, sys, threading, time
@@ -226,17 +230,21 @@ sub, seen, armed = client.subscribe("ops", max_queued=3), [], False
 def interrupt(*_):
     if armed: raise KeyboardInterrupt
 signal.signal(signal.SIGALRM, interrupt)
+def consume():
+    while True:
+        if d := sub.get(timeout=1e-5):
+            seen.append(d.message.sequence)
+            sub.mark_processed(d)
 random.seed(3)
-for _ in range(8000):
+for round in range(8000):
     try:
         armed = True
         signal.setitimer(signal.ITIMER_REAL, random.uniform(1e-6, 1e-4), 0.5)  # Python may swallow one.
-        while True:
-            if d := sub.get(timeout=1e-5):
-                seen.append(d.message.sequence)
-                sub.mark_processed(d)
+        consume()
     except KeyboardInterrupt:
         armed = False
+        if round % 10 == 0:  # Another thread must be able to take the lock.
+            (other := threading.Thread(target=sub.stats)).start(), other.join()
 signal.setitimer(signal.ITIMER_REAL, 0)
 sub.close()
 print(min(set(range(1, {said[-1]} + 2)) - set(seen)))
@@ -244,6 +252,34 @@ print(min(set(range(1, {said[-1]} + 2)) - set(seen)))
     with script(service, source) as child:
         first_unprocessed = int(child.succeed())
     assert service.cursor() < first_unprocessed
+
+
+def unprotected_jumps(code):
+    """Yield the lines at which a loop jumps back while no exception handler covers it."""
+    handlers = dis.Bytecode(code).exception_entries
+    for step in dis.get_instructions(code):
+        if step.opname == "JUMP_BACKWARD" and not any(one.start <= step.offset < one.end for one in handlers):
+            yield step.positions.lineno
+
+
+@pytest.mark.skipif(sys.version_info < (3, 13), reason="older versions check for signals elsewhere")
+def test_ctrl_c_cannot_leave_a_loop_with_a_lock_held():
+    found = []
+    for path in (ROOT / "laichat_client").glob("_*/*.py"):
+        for function in ast.walk(ast.parse(path.read_text("utf-8"))):
+            if isinstance(function, ast.FunctionDef):
+                blocks = [node for node in ast.walk(function) if isinstance(node, ast.With)]
+                locked = [block for block in blocks if ast.unparse(block.items[0]).endswith("lock")]
+                constants = compile(ast.Module([function], []), path, "exec").co_consts if locked else ()
+                for code in (one for one in constants if isinstance(one, CodeType)):
+                    for line in unprotected_jumps(code):
+                        found += [(path.name, line) for block in locked if is_in_loop_of(block, line)]
+    assert found == []
+
+
+def is_in_loop_of(block, line):
+    loops = (ast.For, ast.While, ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
+    return any(isinstance(node, loops) and node.lineno <= line <= node.end_lineno for node in ast.walk(block))
 
 
 def test_under_eventlet_subscribing_is_refused(service):

@@ -48,7 +48,9 @@ report()
     assert 60 < grown["MiB"] < 160
 
 
-@pytest.mark.parametrize("consumer", ["client.subscribe_many(ALL_TOPICS)", "agent.__enter__()"])
+@pytest.mark.parametrize(
+    "consumer", ["client.subscribe_many(ALL_TOPICS)", "client.subscribe_many(ALL_TOPICS, after=0)", "agent.__enter__()"]
+)
 def test_16_stalled_topics_of_1_mib_messages_share_their_memory(service, consumer):
     topics = [service.add_topic(f"topic-{number}") for number in range(16)]
     for topic in topics:
@@ -59,7 +61,7 @@ agent = Agent(client, ALL_TOPICS)
 agent.on_message()(lambda d: threading.Event().wait())
 report()
 stalled = {consumer}
-while sum(topic.queued >= 3 for topic in stalled.stats().values()) < 16: threading.Event().wait(0.05)
+while sum(topic.queued > 0 for topic in stalled.stats().values()) < 16: threading.Event().wait(0.05)
 threading.Event().wait(1.5)  # The stall, in which gRPC reads ahead as far as it will.
 report()
 """

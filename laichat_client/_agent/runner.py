@@ -13,7 +13,7 @@ import queue
 import threading
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from .._client import Service, new_engine, open_engine
@@ -73,7 +73,8 @@ class Settings:
 
 class Runner:
     def __init__(self, service: Service, handlers: Handlers, settings: Settings) -> None:
-        self.engine = new_engine(service, settings.options)
+        half = max(settings.options.max_queued_bytes // 2, 1)  # The inbox and the schedule share the bound.
+        self.engine = new_engine(service, replace(settings.options, max_queued_bytes=half))
         self.begun = self.dispatching = self.awaited = self.over = False
         self._service = service
         self._handlers = handlers
@@ -81,7 +82,7 @@ class Runner:
         self._lock = self.engine.lock
         self._work = Condition(self._lock)
         self._changed = Condition(self._lock)
-        self._schedule = Schedule(settings.options.max_queued_bytes // 2, serial=settings.workers == 1)
+        self._schedule = Schedule(half, serial=settings.workers == 1)
         self._at_work: set[Attempt] = set()
         self._processed = self._failed = self._unmarked = self._idle_workers = 0
         self._stopping = self._hurrying = self._drained = False
@@ -116,6 +117,8 @@ class Runner:
     def stop(self, failure: BaseException | None = None, *, hurry: bool = False) -> None:
         """Start nothing new; with ``hurry``, give up on running handlers too. Safe in a signal handler."""
         with self._lock:
+            if failure is None and not self._stopping:  # The dispatcher may not have seen a takeover yet.
+                failure = self.engine.driver.failure
             self._failure = failure if self._failure is None else self._failure
             self._stopping = True
             self._hurrying |= hurry
@@ -137,11 +140,12 @@ class Runner:
             raise self._failure
 
     def health(self) -> AgentHealth:
+        stats = self.engine.stats().values()
+        connected = all(topic.connected for topic in stats)
         with self._lock:
-            stats = self.engine.stats().values()
             return AgentHealth(
                 running=self.begun and not self._drained and not self.over,
-                connected=self.dispatching and not self._is_stopping() and all(topic.connected for topic in stats),
+                connected=self.dispatching and not self._is_stopping() and connected,
                 busy=len(self._at_work),
                 longest_handler=max((attempt.working_time() for attempt in self._at_work), default=0.0),
                 lag=max((topic.lag for topic in stats), default=0.0),
@@ -183,7 +187,8 @@ class Runner:
     def _supervise(self, directory: Directory, context: contextvars.Context) -> None:
         try:
             while context.copy().run(self.engine.attend):  # This can run an after= function.
-                self._dispatch(directory)
+                with self._lock:
+                    self._dispatch(directory)
             self.stop()
         except BaseException as failure:
             self.stop(failure)
@@ -197,25 +202,24 @@ class Runner:
                 self._changed.notify_all()
 
     def _dispatch(self, directory: Directory) -> None:
-        """Move deliveries to the schedule until the inbox is halted."""
+        """Move deliveries to the schedule until the inbox is halted. The lock must be held."""
         engine, schedule = self.engine, self._schedule
-        with self._lock:
-            while True:
-                try:
-                    delivery = engine.inbox.get()
-                except queue.Empty:
-                    return
-                except RpcError as error:
-                    engine.fail(error)
-                    return
-                if self._handlers.needs_parents:
-                    directory.remember(delivery.message)
-                had_work = bool(schedule.turns)
-                lane = schedule.admit(delivery, monotonic())
-                if schedule.is_full(lane):
-                    engine.hold(lane.feed, True)
-                if not had_work and schedule.turns:
-                    self._work.notify()
+        while True:
+            try:
+                delivery = engine.inbox.get()
+            except queue.Empty:
+                return
+            except RpcError as error:
+                engine.fail(error)
+                return
+            if self._handlers.needs_parents:
+                directory.remember(delivery.message)
+            had_work = bool(schedule.turns)
+            lane = schedule.admit(delivery, monotonic())
+            if schedule.is_full(lane):
+                engine.hold(lane.feed, True)
+            if not had_work and schedule.turns:
+                self._work.notify()
 
     def _drain(self) -> None:
         timeout = self._settings.drain_timeout
@@ -231,7 +235,7 @@ class Runner:
     def _abandon_handlers(self) -> None:
         """Cancel the async handlers, and give them a moment to clean up. A thread cannot be cancelled."""
         with self._lock:
-            cancelled = {attempt for attempt in self._at_work if attempt.cancel()}
+            cancelled = set(filter(Attempt.cancel, self._at_work))
             self._changed.wait_until(lambda: not cancelled & self._at_work, monotonic() + _CANCEL_GRACE)
 
     # The worker threads
@@ -278,7 +282,7 @@ class Runner:
         self._failed += attempt.failed
         if pause is None:
             self._processed += 1
-            self._unmarked += not self.engine.mark((job.delivery,))
+            self._unmarked += not self.engine.mark(job.delivery)
             self._schedule.finish(job)
             if job.lane.feed.held and not self._schedule.is_full(job.lane):
                 self.engine.hold(job.lane.feed, False)

@@ -50,10 +50,10 @@ def _deliveries(engine: Engine, goals: list[_Goal], idle: float) -> Iterator[Del
     inbox, lock = engine.inbox, engine.lock
     while engine.attend():
         with lock:
-            goals = [goal for goal in goals if not _is_drained(engine, goal, idle)]
+            goals = list(filter(lambda goal: not _is_drained(engine, goal, idle), goals))
             if not goals:
                 return
-            ready = [goal for goal in goals if goal.feed.frames]
+            ready = list(filter(lambda goal: goal.feed.frames, goals))
             if not ready:
                 inbox.wait(monotonic() + _CHECK_INTERVAL)
         turns = ready * _ROUNDS_BETWEEN_CHECKS

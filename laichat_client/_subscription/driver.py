@@ -124,7 +124,7 @@ class Driver:
             self._handle(*self._notices.popleft())
 
     def _handle(self, feed: Feed, event: Event) -> None:
-        machine = feed.machine
+        machine, generation = feed.machine, feed.ledger.live
         was_ended, machine.topic_count = machine.phase is Phase.ENDED, len(self.feeds)
         for command in machine.handle(event, monotonic()):
             match command:
@@ -143,7 +143,7 @@ class Driver:
                     self.stop(error)
                 case Log(level, text):
                     self._jobs.append(partial(log.log, level, "%s", text))
-        if feed.accepting and not machine.delivering:
+        if (feed.accepting and not machine.delivering) or generation not in (None, feed.ledger.live):
             self.inbox.drop(feed)
         if feed.ledger.live is None:
             feed.held = False

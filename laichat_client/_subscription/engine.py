@@ -89,22 +89,21 @@ class Engine:
             self.transport.require_open()  # After listing it, so that a client that is closing cannot miss it.
             driver.start_driver_thread()
             feeds = self._add(zip(topics, positions, strict=True), timeout)
-            for feed in feeds:
-                # The timeout starts again with each topic that gets ready, so that many do not need a longer one.
-                if not driver.changed.wait_until(
-                    lambda feed=feed: feed.ledger.generation or driver.stopped,  # type: ignore[misc]
-                    monotonic() + timeout,
-                ):
-                    raise copy.copy(feed.machine.last_error or feed.machine.not_ready())
-                if not feed.ledger.generation:
-                    self.raise_failure()
-                    raise ClosedError("the client was closed while it was subscribing")
-            # A message that is posted next should be beyond the head that probes start from.
-            deadline = monotonic() + _HEAD_WAIT
-            for feed in feeds:
-                driver.changed.wait_until(lambda m=feed.machine: m.settled or not m.delivering, deadline)  # type: ignore[misc]
-            if follow_new:
-                driver.start_thread("topics", self._watch_for_topics)
+        for feed in feeds:  # The timeout starts again with each topic, so that many do not need a longer one.
+            if not self._wait_for(feed, lambda feed: feed.ledger.generation or driver.stopped, monotonic() + timeout):
+                raise copy.copy(feed.machine.last_error or feed.machine.not_ready())
+            if not feed.ledger.generation:
+                self.raise_failure()
+                raise ClosedError("the client was closed while it was subscribing")
+        deadline = monotonic() + _HEAD_WAIT
+        for feed in feeds:  # A message that is posted next should be beyond the head that probes start from.
+            self._wait_for(feed, lambda feed: feed.machine.settled or not feed.machine.delivering, deadline)
+        if follow_new:
+            driver.start_thread("topics", self._watch_for_topics)
+
+    def _wait_for(self, feed: Feed, done: Callable[[Feed], object], deadline: float) -> bool:
+        with self.lock:
+            return self.driver.changed.wait_until(lambda: done(feed), deadline)
 
     def _add(self, positions: Iterable[tuple[Topic, int | None]], timeout: float | None = None) -> list[Feed]:
         """Start some topics. Without a timeout, they are new ones that ALL_TOPICS has found."""
@@ -209,7 +208,7 @@ class Engine:
         while True:
             with self.lock:
                 if drops != self.inbox.drops:  # A stream has ended, and its deliveries will come again.
-                    drops, batch = self.inbox.drops, [delivery for delivery in batch if self.is_current(delivery)]
+                    drops, batch = self.inbox.drops, list(filter(self.is_current, batch))
                 try:
                     more, taken = self.inbox.get_many(size - len(batch), room)
                 except RpcError as error:
@@ -236,22 +235,19 @@ class Engine:
 
     # Marking
 
-    def mark(self, deliveries: Iterable[Delivery]) -> bool:
-        """Return whether every mark counted."""
-        with self.lock:
-            if self.closed:
-                return False
-            counted = True
-            for delivery in deliveries:
-                origin = delivery._origin  # noqa: SLF001
-                feed = origin.feed
-                if origin.generation == feed.ledger.live:
-                    feed.ledger.mark(delivery._sequence)  # noqa: SLF001
-                else:
-                    counted &= self._mark_late(feed, origin.generation, delivery.message)
-                if feed.wants_marks:
-                    self.driver.wake(feed)
-            return counted
+    def mark(self, delivery: Delivery) -> bool:
+        """Return whether the mark counted. The lock must be held."""
+        origin = delivery._origin  # noqa: SLF001
+        feed = origin.feed
+        if self.closed:
+            return False
+        if origin.generation == feed.ledger.live:
+            feed.ledger.mark(delivery._sequence)  # noqa: SLF001
+        elif not self._mark_late(feed, origin.generation, delivery.message):
+            return False
+        if feed.wants_marks:
+            self.driver.wake(feed)
+        return True
 
     def _mark_late(self, feed: Feed, generation: int, message: Message) -> bool:
         if feed.machine.phase is Phase.ENDED or not feed.ledger.mark_late(generation, message.sequence, message.id):
@@ -261,10 +257,13 @@ class Engine:
 
     def request_flush(self) -> list[tuple[Feed, int | None, int]]:
         """Have the ACKs sent now, and return what ``await_flush`` must wait for."""
+        return [self._request_flush(feed) for feed in self.driver.feeds]
+
+    def _request_flush(self, feed: Feed) -> tuple[Feed, int | None, int]:
         with self.lock:
-            targets = [(feed, feed.ledger.live, feed.ledger.marked_up_to) for feed in self.driver.feeds]
-            self.driver.post([feed for feed, _, target in targets if not feed.machine.is_stored(target)], Notice.FLUSH)
-            return targets
+            if not feed.machine.is_stored(target := feed.ledger.marked_up_to):
+                self.driver.post([feed], Notice.FLUSH)
+            return feed, feed.ledger.live, target
 
     def await_flush(self, targets: list[tuple[Feed, int | None, int]], deadline: float) -> None:
         """Wait for every topic, and then raise the first failure."""
@@ -310,9 +309,10 @@ class Engine:
         driver = self.driver
         with self.lock:
             driver.changed.wait_until(lambda: driver.caught_up, deadline)
-            for feed in driver.feeds:
-                # A reader that is still in the token provider has no channel, and may be the one that is forking.
-                driver.changed.wait_until(lambda f=feed: f.machine.ready_for_fork or f.asking_for_token, deadline)  # type: ignore[misc]
+        for feed in driver.feeds:
+            # A reader that is still in the token provider has no channel, and may be the one that is forking.
+            self._wait_for(feed, lambda feed: feed.machine.ready_for_fork or feed.asking_for_token, deadline)
+        with self.lock:
             driver.post(driver.feeds, Notice.FORK_PAUSES)
             # The cancelling must be done before the gate closes, since it has to pass the gate too.
             driver.changed.wait_until(lambda: driver.caught_up and not driver.cancelling, monotonic() + _CANCEL_WAIT)

@@ -20,7 +20,7 @@ from .._transport.checks import MAX_SEQUENCE
 from .._transport.clock import monotonic
 from .._transport.connection import Connection
 from .._transport.paging import DECODE_ERRORS, garbled
-from .._transport.signals import Condition
+from .._transport.signals import Condition, reentrant_lock
 from ..models import Message, Topic
 from .delivery import Delivery, Origin
 from .events import Open
@@ -99,7 +99,7 @@ class Inbox(queue.Queue[Any]):
 
     def __init__(self, max_count: int, max_bytes: int, wake_machine: Callable[[Feed], None]) -> None:
         super().__init__(max_count)
-        self.lock = threading.RLock()
+        self.lock = reentrant_lock()
         self.mutex = self.lock  # type: ignore[assignment]
         self.not_empty: Condition = Condition(self.lock)
         self.bytes_each = max_bytes
@@ -136,35 +136,33 @@ class Inbox(queue.Queue[Any]):
     def get(self, block: bool = True, timeout: float | None = None) -> Delivery:
         """Return the next delivery, or raise ``Empty``."""
         line, deadline = self.queue, None if timeout is None else monotonic() + timeout
-        with self.lock:
-            while not self.halted:
-                if line:
+        while True:
+            with self.lock:
+                if self.halted or not (line or (block and self.wait(deadline))):
+                    raise queue.Empty
+                if line and not self.halted:
                     if not line[0].held and (delivery := self.take(line[0])) is not None:
                         line.rotate(-1)
                         return delivery
                     self._end_turn()
-                elif not (block and self.wait(deadline)):
-                    break
-        raise queue.Empty
 
     def get_many(self, count: int, size: int) -> tuple[list[Delivery], int]:
-        """Return what is queued now, up to a count and just past a size, and how many bytes that is."""
+        """Return what is queued now, up to a count and just past a size, and its bytes. The lock must be held."""
         line, take, left = self.queue, self.take, size
         deliveries: list[Delivery] = []
-        with self.lock:
-            while line and len(deliveries) < count and left > 0 and not self.halted:
-                feed = line[0]
-                before = feed.bytes_out
-                for _ in range(max((count - len(deliveries)) // len(line), 1)):
-                    if (delivery := take(feed)) is None:
-                        self._end_turn()
-                        break
-                    deliveries.append(delivery)
-                    if feed.bytes_out - before >= left:
-                        break
-                else:
-                    line.rotate(-1)
-                left -= feed.bytes_out - before
+        while line and len(deliveries) < count and left > 0 and not self.halted:
+            feed = line[0]
+            before = feed.bytes_out
+            for _ in range(max((count - len(deliveries)) // len(line), 1)):
+                if (delivery := take(feed)) is None:
+                    self._end_turn()
+                    break
+                deliveries.append(delivery)
+                if feed.bytes_out - before >= left:
+                    break
+            else:
+                line.rotate(-1)
+            left -= feed.bytes_out - before
         return deliveries, size - left
 
     def take(self, feed: Feed, up_to: int = MAX_SEQUENCE) -> Delivery | None:

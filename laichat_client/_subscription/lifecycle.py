@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import logging
 import sys
+import threading
 from collections.abc import Iterable
 
 from .._transport import fork, greenlets
@@ -53,9 +54,9 @@ def _join(engine: Engine) -> None:
     """The interpreter can hang at exit while a reader is still inside gRPC."""
     driver = engine.driver
     # Wait on the condition first: it releases the lock even if a signal handler interrupted its holder.
-    with driver.lock:
-        threads = set(driver.threads)
-        while count := len(driver.threads):
+    threads: set[threading.Thread] = set()
+    while count := len(driver.threads):
+        with driver.lock:
             threads |= driver.threads
             if not driver.changed.wait_until(lambda: len(driver.threads) != count, monotonic() + _JOIN_TIMEOUT):
                 break

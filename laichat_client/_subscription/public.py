@@ -63,7 +63,8 @@ class _Deliveries:
         """
         engine = self._engine
         if type(delivery) is Delivery and delivery._origin.feed.lock is engine.lock:  # noqa: SLF001
-            return engine.mark((delivery,))
+            with engine.lock:
+                return engine.mark(delivery)
         if not isinstance(delivery, Iterable) or isinstance(delivery, (str, bytes)):
             deliveries = [delivery]
         else:
@@ -73,7 +74,8 @@ class _Deliveries:
                 raise TypeError(f"mark_processed() takes a Delivery or a list of them, not {type(one).__name__}")
             if one._origin.feed.lock is not engine.lock:  # noqa: SLF001
                 raise ValueError(f"{one!r} belongs to another subscription")
-        return engine.mark(deliveries)
+        with engine.lock:
+            return False not in list(map(engine.mark, deliveries))
 
     def flush(self, timeout: float | None = None) -> None:
         """Block until the server has confirmed all that can be acknowledged now. Not for signal handlers.

@@ -22,7 +22,7 @@ from .events import Backfilled, Event, Open, PositionLost, Ready, StreamEnded
 from .inbox import Feed, decode
 from .machine import Phase
 
-_SMALLEST_WINDOW = 64 << 10
+_SMALLEST_WINDOW = _SMALLEST_PAGE = 64 << 10
 _REPLAY = pb.DeliveryMessage(replay=True).SerializeToString()
 
 
@@ -139,9 +139,14 @@ class Reader:
 
     def _backfill(self, connection: Connection, command: Open, after: int) -> None:
         feed, inbox = self._feed, self._driver.inbox
-        for page in paging.pages_after(lambda request: self._fetch(connection, command, request), feed.topic.id, after):
+        fetch = functools.partial(self._fetch, connection, command)
+        # A page waits in this thread while the inbox is full, so it must fit the topic's share of memory too.
+        page_bytes = max(inbox.bytes_each // 4, _SMALLEST_PAGE)
+        for page in paging.pages_after(fetch, feed.topic.id, after, page_bytes=page_bytes):
             # One hold of the lock for the page and the event, so that a flush sees both or neither.
             with feed.lock:
+                if feed.accepting and (page.messages or not page.has_more):
+                    feed.ledger.awaiting_replay = {}
                 for message in page.messages:
                     inbox.put((feed, _replay_header(len(message)) + message))
                 self._require_current(command)

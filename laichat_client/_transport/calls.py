@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import threading
 from typing import Protocol
 
 from .._proto import rpc
@@ -12,6 +11,7 @@ from . import checks, fork
 from .clock import monotonic
 from .connection import Connection, Endpoint
 from .retry import Backoff, Interrupt, retry, sleep_until
+from .signals import reentrant_lock
 from .status import ErrorKind, RetryPolicy, classify
 
 _LAST_ATTEMPT = 0.05  # A pause ends this long before the deadline, to leave time for one more try.
@@ -48,7 +48,7 @@ class _Pool:
     """The connections of one process; the last one takes the new calls."""
 
     def __init__(self) -> None:
-        self.lock = threading.RLock()  # Re-entrant for calls from signal handlers.
+        self.lock = reentrant_lock()  # Re-entrant for calls from signal handlers.
         self.connections: list[_Shared] = []
 
     def usable(self) -> _Shared | None:

@@ -15,6 +15,7 @@ the whole process if gevent patched it later.
 
 from __future__ import annotations
 
+import _thread
 import functools
 import os
 import threading
@@ -117,7 +118,9 @@ def _before() -> None:
             owner.pause_for_fork(deadline)
         gate.closed_by = me
         _wait_until(gate.is_empty)
-    finally:  # Python forks even if Ctrl-C interrupts this hook.
+    except KeyboardInterrupt:  # Python would discard it, so it is raised again once the fork is over.
+        threading.Thread(target=_interrupt_after_fork, name="laichat-interrupt", daemon=True).start()
+    finally:  # Python forks whatever this hook raises.
         gate.closed_by = me
         for reference in connections.keyrefs():
             if (connection := reference()) and connections.get(connection) == os.getpid():
@@ -125,12 +128,16 @@ def _before() -> None:
         _wait_until(gate.is_empty)
 
 
+def _interrupt_after_fork() -> None:
+    _wait_until(lambda: not _forking)
+    _thread.interrupt_main()
+
+
 def _after_in_parent() -> None:
-    try:
+    if _forking.get("thread") == threading.get_ident():
         gate.closed_by = None
         for owner in running():
             owner.resume_after_fork()
-    finally:
         _forking.clear()
 
 
@@ -143,3 +150,4 @@ def _after_in_child() -> None:
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(before=_before, after_in_parent=_after_in_parent, after_in_child=_after_in_child)
+    os.register_at_fork(after_in_parent=_after_in_parent)  # Again, in case Ctrl-C cuts the first run short.

@@ -24,7 +24,9 @@ DECODE_ERRORS = (DecodeError, UnicodeDecodeError)
 
 # The server caps this. Its largest page reads twice as fast as its default one.
 _PAGE_SIZE = 1000
-_SMALL_PAGE_BYTES = 1 << 20
+_PAGE_BYTES = 32 << 20
+_LARGE_MESSAGE_BYTES = 1 << 20
+_GROWTH = 8
 
 Fetch: TypeAlias = Callable[[pb.HistoryRequest], pb.RawHistoryResponse]
 
@@ -62,19 +64,25 @@ def walk(
     return messages if limit == MAX_SEQUENCE else islice(messages, limit)
 
 
-def pages_after(fetch: Fetch, topic_id: str, after: int, limit: int = MAX_SEQUENCE) -> Iterator[pb.RawHistoryResponse]:
-    """Yield the pages that follow a sequence, oldest first."""
+def pages_after(
+    fetch: Fetch, topic_id: str, after: int, limit: int = MAX_SEQUENCE, *, page_bytes: int | None = None
+) -> Iterator[pb.RawHistoryResponse]:
+    """Yield the pages that follow a sequence, oldest first. With ``page_bytes``, none is much larger than that."""
     if after == 0:
         # No bound says "from the start", so the one message that could have sequence 1 is fetched apart.
         for page in _pages(fetch, topic_id, "before_sequence", 2, 1):
             yield pb.RawHistoryResponse(messages=page.messages, has_more=True)
-    yield from _pages(fetch, topic_id, "after_sequence", after or 1, limit)
+    yield from _pages(fetch, topic_id, "after_sequence", after or 1, limit, page_bytes)
 
 
-def _pages(fetch: Fetch, topic_id: str, bound: str, position: int, wanted: int) -> Iterator[pb.RawHistoryResponse]:
-    size = _PAGE_SIZE
+def _pages(
+    fetch: Fetch, topic_id: str, bound: str, position: int, wanted: int, page_bytes: int | None = None
+) -> Iterator[pb.RawHistoryResponse]:
+    """History limits a page by its count alone, so each page's bytes set the count of the next."""
+    size = _PAGE_SIZE if page_bytes is None else max(page_bytes // _LARGE_MESSAGE_BYTES, 1)
+    page_bytes = _PAGE_BYTES if page_bytes is None else page_bytes
     while wanted > 0:
-        request = pb.HistoryRequest(topic_id=topic_id, limit=min(size, wanted))
+        request = pb.HistoryRequest(topic_id=topic_id, limit=min(size, wanted, _PAGE_SIZE))
         setattr(request, bound, position)
         try:
             page = fetch(request)
@@ -83,6 +91,9 @@ def _pages(fetch: Fetch, topic_id: str, bound: str, position: int, wanted: int) 
                 raise
             size = max(request.limit // 4, 1)
             continue
+        fitting = max(page_bytes * len(page.messages) // (page.ByteSize() + 1), 1)
+        if len(page.messages) > 2 * fitting:
+            page = pb.RawHistoryResponse(messages=page.messages[:fitting], has_more=True)
         yield page
         if not page.has_more:
             return
@@ -90,5 +101,4 @@ def _pages(fetch: Fetch, topic_id: str, bound: str, position: int, wanted: int) 
         if last == position:
             raise RpcError("the server reports more history, but its pages do not advance", "INTERNAL")
         position, wanted = last, wanted - len(page.messages)
-        if size < _PAGE_SIZE and page.ByteSize() < _SMALL_PAGE_BYTES:
-            size = min(size * 4, _PAGE_SIZE)  # The large messages are behind us.
+        size = min(fitting, _GROWTH * request.limit)

@@ -1,13 +1,30 @@
-"""Waiting in a way that survives Ctrl-C and signal handlers."""
+"""Locking and waiting in a way that survives Ctrl-C and signal handlers.
+
+Since Python 3.13, a loop's jump back can lie outside the protection of the ``with`` around it, so that
+Ctrl-C there would keep a lock for good. A test looks for such loops; move them out, or into a function.
+"""
 
 from __future__ import annotations
 
+import sys
 import threading
 from collections.abc import Callable
+from typing import cast
 
 from .clock import monotonic
 
 _SIGNAL_CHECK_INTERVAL = 0.2
+
+
+def reentrant_lock() -> threading.RLock:
+    """Return an ``RLock`` that a ``with`` statement releases wherever Ctrl-C strikes."""
+    lock = threading.RLock()
+    if sys.version_info[:2] != (3, 14):
+        return lock
+    # Python 3.14 runs signal handlers after a call to a built-in __enter__, and skips __exit__ if one
+    # raises (python/cpython#148874). It runs none after an operator, so let an operator take the lock.
+    methods = {"__invert__": type(lock).acquire, "__enter__": lambda self: ~self}
+    return cast("threading.RLock", type("RLock", (type(lock),), methods)())
 
 
 class Condition(threading.Condition):
