@@ -239,10 +239,10 @@ def test_a_provider_gets_30_seconds_for_each_rotation():
             assert rig.end_stream(REFUSED) == [Cancel]
             rig.time_to(Open)
         rig.ready().wait(2)
-    rig.end_stream(REFUSED)
-    rig.wait(29.9)
-    assert rig.end_stream(REFUSED) == [Cancel]
-    rig.time_to(Open)
+    began = rig.now
+    while rig.now < began + 30:
+        assert rig.end_stream(REFUSED) == [Cancel]
+        rig.time_to(Open)
     assert rig.end_stream(REFUSED) == [Cancel, Fail]
 
 
