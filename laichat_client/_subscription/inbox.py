@@ -133,6 +133,20 @@ class Inbox(queue.Queue[Any]):
                     self.skip_finished(feed)
                     self.offer(feed)
 
+    def put_page(self, feed: Feed, page: list[bytes]) -> None:
+        """Append a backfill's frames, half a queue at a time, which is what a wait frees. The lock must be held."""
+        step = max(self.maxsize // 2, 1)
+        for start in range(0, len(page), step):
+            frames = page[start : start + step]
+            size, feed.machine.frame_at = sum(map(len, frames)), monotonic()
+            if feed.bytes_in - feed.bytes_out + size > self.bytes_each or len(feed.frames) + len(frames) > self.maxsize:
+                self._wait_for_room(feed)
+            if feed.accepting:
+                feed.frames.extend(frames)
+                feed.bytes_in += size
+                self.skip_finished(feed)
+                self.offer(feed)
+
     def get(self, block: bool = True, timeout: float | None = None) -> Delivery:
         """Return the next delivery, or raise ``Empty``."""
         line, deadline = self.queue, None if timeout is None else monotonic() + timeout

@@ -143,12 +143,12 @@ class Reader:
         # A page waits in this thread while the inbox is full, so it must fit the topic's share of memory too.
         page_bytes = max(inbox.bytes_each // 4, _SMALLEST_PAGE)
         for page in paging.pages_after(fetch, feed.topic.id, after, page_bytes=page_bytes):
+            frames = [_replay_header(len(message)) + message for message in page.messages]
             # One hold of the lock for the page and the event, so that a flush sees both or neither.
             with feed.lock:
                 if feed.accepting and (page.messages or not page.has_more):
                     feed.ledger.awaiting_replay = {}
-                for message in page.messages:
-                    inbox.put((feed, _replay_header(len(message)) + message))
+                inbox.put_page(feed, frames)
                 self._require_current(command)
                 if page.messages:
                     after = paging.decode_message(page.messages[-1]).sequence
