@@ -48,7 +48,7 @@ package: .venv/installed
 	tools/check_package.sh $(BIN)/python
 
 soak: .venv/installed
-	$(BIN)/python -m pytest -q -s --soak tests/test_chaos.py tests/test_resources.py $(ARGS)
+	$(BIN)/python -m pytest -q -s --soak tests/test_exhaustive.py tests/test_chaos.py tests/test_resources.py $(ARGS)
 
 bench: .venv-bench/installed
 	tools/install_servers.sh

@@ -27,7 +27,7 @@ from laichat_client._subscription.ledger import Ledger
 from laichat_client._subscription.machine import Machine, Phase, Rules
 from laichat_client._transport.status import RetryPolicy
 
-from .support.steady import SteadyBackoff
+from .support.model import SteadyBackoff
 
 TIMEOUT, PROBE_INTERVAL = 10, 15
 DOWN = errors.UnavailableError("down")

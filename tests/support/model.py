@@ -13,7 +13,7 @@ from collections import deque
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from laichat_client import ConfigError, SubscriptionReplacedError
+from laichat_client import Backoff, ConfigError, SubscriptionReplacedError
 from laichat_client._subscription.events import (
     AckAnswered,
     Acknowledge,
@@ -34,8 +34,6 @@ from laichat_client._subscription.machine import Machine, Phase, Rules
 from laichat_client._transport.status import RetryPolicy
 from laichat_client.errors import DeadlineExceededError, FailedPreconditionError, RpcError, UnavailableError
 
-from .steady import SteadyBackoff
-
 ABORTED, DOWN = RpcError("replaced", "ABORTED"), UnavailableError("down")
 STALE, TOO_LATE = FailedPreconditionError("stale"), DeadlineExceededError("no answer")
 NETWORK_FAULTS = ("end_stream", "lose_ack", "lose_reply", "reject_ack", "silence_stream", "silence_connection", "delay")
@@ -43,6 +41,13 @@ GAP = 10
 SHORT_WAIT = 0.25  # A longer timer that fires before the network has done its part is a fault.
 LONGEST_RECOVERY = 300  # In steps.
 RIVAL = -1
+
+
+class SteadyBackoff(Backoff):
+    """The same pauses without jitter, for a fake clock."""
+
+    def delay(self, failures):
+        return min(self.initial * 2 ** (failures - 1), self.maximum)
 
 
 @dataclass(frozen=True)
@@ -343,6 +348,7 @@ class World:
         self.streamed |= self.active is not None
         catching_up = not ledger.joined
         if catching_up and not ledger.catch_up(*message, str(connection.command.stream)):
+            self.must_yield = False  # The stream is cut before its status, and no ACK is safe to test it with.
             self.tell(StreamEnded(connection.command.stream, DOWN))
             return
         if not catching_up or message.sequence > ledger.seam:
