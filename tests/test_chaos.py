@@ -173,7 +173,7 @@ class Chaos:
 @pytest.mark.timeout(1200)
 @pytest.mark.parametrize("shape", ["single", "group", "batches", "after", "agent"])
 def test_no_cursor_passes_an_unprocessed_message_and_each_reaches_the_end(service, shape, request, tmp_path):
-    faults, began = FAULTS * (100 if request.config.getoption("--soak") else 3), time.monotonic()
+    faults, began = FAULTS * (150 if request.config.getoption("--soak") else 3), time.monotonic()
     path = tmp_path / "journal"
     path.touch()
     consumer = partial(Child, "-m", "tests.support.consumer", env=service.environment(), cwd=ROOT)

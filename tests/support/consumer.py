@@ -12,6 +12,7 @@ import random
 import sys
 import threading
 import warnings
+from collections import Counter
 
 from laichat_client import Agent, Backoff, ChatError, Client, ClosedError
 
@@ -25,7 +26,7 @@ class Consumer:
     """One subscription or one run of an agent, from its start until it ends."""
 
     def __init__(self, process, positions):
-        self.process, self.positions, self.worked_on = process, positions, []
+        self.process, self.positions, self.worked_on = process, positions, Counter()
         self.client = client = Client.from_env()
         if process.shape == "agent":
             self.source = agent = Agent(client, list(positions), workers=8, **OPTIONS)
@@ -42,7 +43,7 @@ class Consumer:
         self.loops = [in_thread(loop, random.Random(process.dice.random())) for _ in range(3)]
 
     def work(self, d):
-        self.worked_on.append(d.message.id)
+        self.worked_on[d.message.sequence, d.message.content] += 1
         os.write(self.process.journal, f"{d.message.sequence} {d.message.content}\n".encode())
 
     def finish(self, deliveries):
@@ -96,7 +97,8 @@ class Consumer:
             if error and not isinstance(error, ChatError):
                 raise error
         if self.process.shape == "agent":
-            assert len(set(self.worked_on)) == len(self.worked_on), "a handler ran twice for one message"
+            repeated = [message for message, runs in self.worked_on.items() if runs > 1]
+            assert not repeated, f"a handler ran twice for {repeated}"
         return next((type(error).__name__ for error in errors if error), None)
 
 
@@ -143,6 +145,7 @@ class Process:
 if __name__ == "__main__":
     logging.getLogger("laichat_client").setLevel(logging.ERROR)
     warnings.filterwarnings("ignore", ".*multi-threaded")
+    sys.setswitchinterval(1e-5)  # Threads change places more often, which brings out races.
     process = Process(*sys.argv[1:])
     for line in iter(sys.stdin.readline, "\n"):
         name, *arguments = json.loads(line)
