@@ -41,7 +41,6 @@ DEEP = {
     "fork and restore, with late probes": {"backlog": 1, "thorough": True, "events": ("fork", "restore")},
     "flush and restore": {"backlog": 1, "room": 1, "events": ("flush", "restore")},
 }
-KNOWN_FAILURE = Scenario("default", faults=2)
 
 
 def pytest_generate_tests(metafunc):
@@ -68,12 +67,8 @@ def count_states(request, counts):
 
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize("mode", MODES)
-def test_every_order(request, count_states, options, mode):
-    scenario = Scenario(mode, **MODES[mode], **options)
-    if scenario == KNOWN_FAILURE:
-        reason = "flush overlooks the unconfirmed marks of the stream whose end turns remembering on"
-        request.applymarker(pytest.mark.xfail(reason=reason, raises=Violation))
-    count_states(scenario)
+def test_every_order(count_states, options, mode):
+    count_states(Scenario(mode, **MODES[mode], **options))
 
 
 def test_a_position_ahead_of_the_cursor_or_behind_it(count_states):
