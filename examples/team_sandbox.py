@@ -6,6 +6,7 @@ The three agents run in this process. With TEAM_MODEL set, they use that model.
 import subprocess
 import sys
 import threading
+import time
 from collections.abc import Iterable
 from contextlib import ExitStack, suppress
 
@@ -57,9 +58,13 @@ def main() -> None:
             stack.enter_context(client)
         for name in SPECIALISTS:
             stack.enter_context(build_specialist(clients[name], TOPIC, name))
-        stack.enter_context(build_coordinator(clients["coordinator"], TOPIC))
+        coordinator = stack.enter_context(build_coordinator(clients["coordinator"], TOPIC))
         for line in sys.stdin:
             print(line, end="", file=sandbox.stdin, flush=True)
+        while not sys.stdin.isatty():  # Piped input ends before the answers come.
+            time.sleep(0.5)
+            if not coordinator.health().lag:
+                break
 
 
 if __name__ == "__main__":

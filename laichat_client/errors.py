@@ -22,7 +22,7 @@ class ChatError(Exception):
 
 
 class ConfigError(ChatError, ValueError):
-    """A setting is wrong, or the process is set up in a way that gRPC cannot work in."""
+    """A setting is wrong, or the SDK cannot work in this process, for example under eventlet."""
 
 
 class TokenError(ChatError):
@@ -30,7 +30,7 @@ class TokenError(ChatError):
 
 
 class ClosedError(ChatError):
-    """The application itself stopped or closed this client or subscription."""
+    """The application itself stopped or closed this client, subscription or agent."""
 
 
 class SubscriptionReplacedError(ChatError):

@@ -104,7 +104,7 @@ class _View:
 
     @classmethod
     def from_dict(cls: type[_ViewT], data: Mapping[str, Any]) -> _ViewT:
-        """Take back what ``to_dict()`` gave. Raises ``ValueError`` that names a missing or wrong field."""
+        """Build a model from ``to_dict()`` data. Raises ``ValueError`` if a field is missing or invalid."""
         if not isinstance(data, Mapping):
             raise TypeError(f"from_dict() takes the result of to_dict(), not {type(data).__name__}")
         decoded = cls._PROTO()

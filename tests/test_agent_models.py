@@ -151,7 +151,62 @@ def test_a_handlers_calls_wait_out_an_outage_and_it_runs_once(fake, outage):
 def test_what_may_be_the_messages_own_fault_is_an_outage_for_30_seconds():
     judge = OutageJudge(RetryPolicy(token_rotates=False))
     assert [judge.is_outage(RpcError("", "INTERNAL"), now) for now in (100, 129, 131)] == [True, True, False]
-    assert judge.is_outage(UnavailableError(), 10_000)
+    assert judge.is_outage(UnavailableError(), 10_000) and judge.is_outage(RpcError("", "INTERNAL"), 10_001)
+
+
+def test_the_timeout_of_ask_ends_it_only_after_a_poll_has_succeeded(fake):
+    agent, dba = Agent(fake.client(retry=QUICK), ["ops"]), fake.client("dba")
+    target = dba.get_my_participant()
+    agent.on_message("why")(lambda d: d.reply(d.ask({target: "disk?"}, timeout=0.01)[target].content))
+    with agent:
+        fake.fail("History", "UNAVAILABLE", count=10_000)
+        question = fake.server.say("ops", "why?")
+        until(lambda: fake.calls("History") > 10)
+        dba.reply(fake.server.messages("ops")[-1], "full")
+        fake.heal("History")
+        fake.server.wait_until_processed("bot", question)
+    assert (contents(fake), agent.health().failed) == (["why?", "disk?", "full", "full"], 0)
+
+
+def test_stopping_ends_the_clients_wait_in_a_handler_and_no_hook_takes_that_for_success(fake, agent):
+    committed = []
+
+    @agent.around
+    @contextmanager
+    def transaction(d):
+        yield
+        committed.append(d)
+
+    @agent.on_message()
+    def confirm(d):
+        with contextlib.suppress(ClosedError):
+            agent.client.wait_for_reply(d.reply("Sure?", step="confirm"), timeout=600)
+
+    with agent:
+        polls = fake.calls("History")
+        fake.say()
+        until(lambda: fake.calls("History") > polls)
+        agent.stop()
+        until(lambda: not agent.health().running, timeout=5)
+    assert (committed, fake.cursor()) == ([], 0)
+
+
+def test_stop_iteration_in_an_async_call_is_a_failure_and_no_hang(fake):
+    agent, dba = Agent(fake.client(), ["ops"], attempts=1), Agent(fake.client("dba"), ["ops"], join=True)
+    dba.on_delegation()(lambda d: d.reply("full"))
+    agent.on_message()(lambda d: d.aio.ask({"dba": "disk?"}, timeout=60, when=lambda reply: next(iter([]))))
+    with dba:
+        fake.backlog(1)
+        pytest.raises(HandlerError, agent.run).match("StopIteration")
+
+
+def test_a_failure_that_cannot_be_logged_stops_the_agent(fake, agent, caplog):
+    caplog.handler.addFilter(broken := lambda record: record.exc_info is None or 1 / 0)
+    agent.on_message()(lambda d: {}["key"])
+    fake.backlog(1)
+    pytest.raises(ZeroDivisionError, agent.run)
+    caplog.handler.removeFilter(broken)
+    assert fake.cursor() == 0
 
 
 def test_large_replies_on_a_slow_link_get_growing_deadlines(fake):
@@ -190,7 +245,9 @@ def test_stopping_ends_a_wait_and_voids_the_attempt_even_if_the_handler_catches_
 
 def test_a_handler_that_finishes_during_the_drain_still_answers(fake, agent):
     fake.delay("AgentPostMessage", 0.6)
-    agent.on_message()(lambda d: agent.stop() or d.reply(f"read {len(d.context())}"))
+    fake.client("dba").sync_topic_memberships(["ops"])
+    fake.delay("ListTopicParticipants", 0.6)
+    agent.on_message()(lambda d: agent.stop() or d.reply(f"read {len(d.context())}", delegate_to="dba"))
     (question,) = fake.backlog(1, content="why?")
     agent.run()
     assert contents(fake) == ["why?", "read 1"] and fake.cursor() == question
@@ -219,6 +276,23 @@ def test_skip_answered_runs_only_what_has_no_answer_and_walks_history_once(fake,
     assert fake.calls("History") == walked <= before + 5
 
 
+@pytest.mark.parametrize("code", ["UNAVAILABLE", "INTERNAL"])
+def test_an_outage_during_the_walk_runs_no_answered_message(fake, code):
+    last = fake.backlog(8)[-1]
+    for question in fake.server.messages("ops"):
+        fake.client().reply(question, "answered")
+    agent, runs = Agent(fake.client(timeout=0.5, retry=QUICK), ["ops"], workers=4, reconnect=QUICK), []
+    agent.on_message(skip_answered=True)(runs.append)
+    fake.fail("History", code, count=10_000)
+    with agent:
+        until(lambda: fake.calls("History") > 30)
+        fake.fail("Subscribe", "UNAVAILABLE", count=30), fake.end_streams()
+        until(lambda: fake.calls("Subscribe") > 4)
+        fake.heal("History"), fake.fail("Subscribe", "UNAVAILABLE", count=10)
+        until(lambda: fake.cursor() >= last)
+    assert runs == []
+
+
 def test_in_doubt_the_handler_runs_and_it_may_name_no_step(fake, agent):
     fake.backlog(1)
     fake.client().reply(*fake.server.messages("ops"), "answered")
@@ -241,6 +315,43 @@ def test_max_age_counts_to_the_arrival_and_a_later_handler_may_take_the_rest(fak
         gate.open()
         fake.server.wait_until_processed("bot", old)
     assert (fresh, stale) == (["waited"], ["old"])
+
+
+def test_max_age_does_not_count_the_wait_behind_a_full_schedule(fake):
+    agent, fresh = Agent(fake.client(), ["ops"], max_queued_bytes=20_000), []
+    agent.on_message("^waited", max_age=1)(fresh.append)
+    gate = Gate(agent)
+    with agent:
+        *_, last = (fake.server.say("ops", text) for text in ["slow"] + ["waited"] * 60)
+        until(lambda: last.age > 1.1 and agent.stats()["ops"].queued)
+        gate.open()
+        fake.server.wait_until_processed("bot", last)
+    assert len(fresh) == 60
+
+
+def test_replies_that_run_no_handler_do_not_count_as_a_loop(fake, agent):
+    runs, other = [], fake.client("other")
+    agent.on_message(include_agents=True, when=lambda d: d.message.content == "done")(runs.append)
+    with agent:
+        task = agent.client.post_message("ops", "report your progress")
+        *_, last = (other.post_message("ops", text, reply_to=task) for text in ["working"] * 60 + ["done"])
+        fake.server.wait_until_processed("bot", last)
+    assert len(runs) == 1
+
+
+def test_the_work_for_a_message_does_not_grow_with_idle_topics(fake):
+    def calls_into_the_sdk(topics):
+        agent, calls = Agent(fake.client(f"bot-{len(topics)}"), topics), []
+        agent.on_message()(lambda d: None)
+        threading.setprofile(lambda frame, event, _: "/_agent/" in frame.f_code.co_filename and calls.append(event))
+        with agent:
+            threading.setprofile(None)
+            for _ in range(20):
+                fake.server.wait_until_processed(f"bot-{len(topics)}", fake.server.say("ops", "x"))
+        return len(calls)
+
+    many = ["ops", *(fake.add_topic(f"topic-{number}") for number in range(40))]
+    assert 0 < calls_into_the_sdk(many) < 1.5 * calls_into_the_sdk(["ops"])
 
 
 @pytest.mark.parametrize("count", [2, 3])

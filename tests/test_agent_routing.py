@@ -168,6 +168,13 @@ def test_a_backlog_of_mentions_shares_its_lookups(fake):
         ("ops", "@ops/@dba", True),
         ("ops", "@net/@dba/@ops", True),
         ("ops", "@ops... hello?", True),
+        ("ops", "`p99` > 500 ms, @ops can you look?", True),
+        ("ops", "> see ```\n@ops\n```\ncode\n```", True),
+        ("ops", "**@dba**/@ops", True),
+        ("ops", "@dba.eu/@ops", True),
+        ("ops", "[log](https://x.example/a),@ops", True),
+        ("ops", "```\n@ops\n````", False),
+        ("ops", "````\n```\n@ops\n````", False),
     ],
 )
 def test_a_mention_is_a_whole_word_in_any_case_and_script(name, content, expected):
@@ -209,6 +216,8 @@ class AsyncCallable:
         (lambda a: a.on_delegation(when=functools.partial(coroutine)), TypeError, "when is async"),
         (lambda a: a.on_message(when=AsyncCallable()), TypeError, "when is async"),
         (lambda a: a.on_message(max_age="1h"), TypeError, "max_age"),
+        (lambda a: a.on_message(mentioned="dba"), TypeError, "mentioned"),
+        (lambda a: a.client.wait_for_reply("id", timeout=1, when=AsyncCallable()), TypeError, "when is async"),
         (lambda a: a.around(generator), TypeError, "hook.*@contextmanager"),
         (lambda a: a.around(coroutine), TypeError, "hook is async"),
         (lambda a: Agent(a.client, ["ops"], retry_on=[OSError()]), TypeError, "retry_on"),

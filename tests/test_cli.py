@@ -302,12 +302,12 @@ def test_version():
 
 def test_skip_acknowledges_the_first_waiting_message_and_no_other(service):
     first, second = service.backlog(2, content="poison", gap=1)
-    assert f"first one is #{first}" in failure(service.environment(), "skip", "ops", second)
+    assert f"handle #{first} first" in failure(service.environment(), "skip", "ops", second)
     subscriptions = service.calls("Subscribe")
     assert "no message #3" in failure(service.environment(), "skip", "ops", 3)
     assert (service.cursor(), service.calls("Subscribe")) == (0, subscriptions)
     assert output(service, "skip", "ops", f"#{first}").endswith("Alice: poison\n")
-    assert f"first one is #{second}" in failure(service.environment(), "skip", "ops", first)
+    assert f"handle #{second} first" in failure(service.environment(), "skip", "ops", first)
     assert service.cursor() == first and "replaces" in output(service, "skip", "--help")
 
 

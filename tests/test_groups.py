@@ -1,12 +1,14 @@
 """Many topics, batches, remembered marks, a position of one's own, and lag."""
 
 import threading
+from contextlib import closing
 
 import pytest
 
 from laichat_client import (
     ALL_TOPICS,
     Backoff,
+    Client,
     ClosedError,
     ConfigError,
     DeadlineExceededError,
@@ -15,6 +17,7 @@ from laichat_client import (
     UnavailableError,
 )
 
+from .support.link import Link
 from .support.waiting import in_thread, is_full, sdk_threads, sequences, take, until
 
 QUICK = Backoff(0.01, 0.02)
@@ -304,6 +307,62 @@ def test_a_mirrors_flush_does_not_hide_a_lost_ack(service, client):
     sub.mark_processed(got)
     pytest.raises((DeadlineExceededError, UnavailableError), sub.flush, timeout=0.2)
     service.heal("Acknowledge")
+
+
+def test_a_restore_is_noticed_before_anything_was_handed_out(service, client):
+    said = service.say(10)
+    with client.subscribe("ops", after=said[-1], reconnect=QUICK) as sub:
+        restore(service, said[3])
+        service.say(10)
+        service.up()
+        pytest.raises(ConfigError, sub.get, 15).match("no longer has")
+
+
+def test_drain_with_a_position_reads_to_the_head_through_a_reconnect(service, client):
+    said, seen = service.say(30), []
+    with client.subscribe("ops", after=0, reconnect=QUICK) as sub:
+        deliveries = sub.drain()
+        service.say()
+        until(lambda: sub.stats().queued == 31)
+        for d in deliveries:
+            seen.append(d.message.sequence), sub.mark_processed(d)
+            if len(seen) == 10:
+                service.down()
+                until(lambda: not sub.stats().connected)
+                service.up()
+    assert seen == said
+
+
+def test_drain_after_a_restore_does_not_trust_the_old_cursor(service, client):
+    said = service.backlog(20)
+    with client.subscribe("ops", reconnect=Backoff(1, 1)) as sub:
+        sub.mark_processed(take(sub, 20)), sub.flush()
+        restore(service, said[4])
+        until(lambda: not sub.stats().connected)
+        new = service.say(5)
+        service.up()
+        assert sequences(sub.drain()) == new
+
+
+@pytest.mark.parametrize("after", [0, 1])
+def test_a_backfill_gets_more_time_on_a_slow_link(fake, after, caplog):
+    said = fake.say(2, size=500_000)
+    with closing(Link(fake.server.address, rate=400_000)) as link:
+        with Client(f"http://{link.address}", fake.token("bot"), timeout=1) as client:
+            assert sequences(take(client.subscribe("ops", after=after), 2 - after)) == said[after:]
+    assert "slow to come" in caplog.text
+
+
+def test_stop_iteration_from_the_function_does_not_end_the_loop_quietly(service, client):
+    pytest.raises(RuntimeError, client.subscribe, "ops", after=lambda topic: next(iter([]))).match("StopIteration")
+
+
+def test_a_batch_is_yielded_although_every_stream_ends_within_max_wait(service, client):
+    said = service.backlog(1)
+    with client.subscribe("ops", reconnect=QUICK) as sub:
+        batch = in_thread(next, sub.batches(500, max_wait=1))
+        until(lambda: batch.done() or reconnect(service, sub))
+        assert sequences(batch.result()) == said
 
 
 # Lag

@@ -1,16 +1,19 @@
+import configparser
+
+from packaging.requirements import Requirement
+
 import laichat_client
 import laichat_client.testing
 
 from .support.waiting import ROOT, Child, clean_environment
 
 EXPORTS = """
-    ALL_TOPICS Agent AgentHealth
-    AuthorType Backoff ChatError Client ClosedError ConfigError DeadlineExceededError Delegation Delivery
-    FailedPreconditionError FileToken HandlerError IdempotencyConflictError InvalidArgumentError MembershipChange
-    Message MessageSource MessageTooLargeError NotFoundError Participant PermissionDeniedError PostResult
-    ReplyDepthError ResourceExhaustedError RpcError StaticToken Subscription SubscriptionGroup
-    SubscriptionReplacedError
-    SubscriptionStats TokenError TokenProvider Topic UnauthenticatedError UnavailableError UnimplementedError
+    ALL_TOPICS Agent AgentHealth AuthorType Backoff ChatError Client ClosedError ConfigError DeadlineExceededError
+    Delegation Delivery FailedPreconditionError FileToken HandlerError IdempotencyConflictError InvalidArgumentError
+    MembershipChange Message MessageSource MessageTooLargeError NotFoundError Participant PermissionDeniedError
+    PostResult ReplyDepthError ResourceExhaustedError RpcError StaticToken Subscription SubscriptionGroup
+    SubscriptionReplacedError SubscriptionStats TokenError TokenProvider Topic UnauthenticatedError UnavailableError
+    UnimplementedError
 """
 PACKAGE = ROOT / "laichat_client"
 
@@ -29,3 +32,10 @@ def test_the_core_imports_neither_the_command_line_nor_the_fake():
 
 def test_only_models_errors_and_testing_have_public_names():
     assert {path.stem for path in PACKAGE.iterdir() if path.name[0] != "_"} == {"errors", "models", "py", "testing"}
+
+
+def test_versions_that_are_known_to_misbehave_cannot_be_installed():
+    setup = configparser.ConfigParser()
+    setup.read(ROOT / "setup.cfg")
+    allowed = {one.name: one.specifier for one in map(Requirement, setup["options"]["install_requires"].split())}
+    assert "1.61.3" not in allowed["grpcio"] and "8.4.0" not in allowed["tenacity"]

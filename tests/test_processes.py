@@ -254,6 +254,23 @@ print(min(set(range(1, {said[-1]} + 2)) - set(seen)))
     assert service.cursor() < first_unprocessed
 
 
+@pytest.mark.parametrize("resume", ["next(sub.batches(3))", "[sub.get() for _ in range(3)]", "list(sub.drain())"])
+def test_an_exception_while_a_batch_gathers_loses_none_of_it(service, resume):
+    said = service.say(3)
+    source = f"""
+sub = client.subscribe("ops", after=0)
+while sub.stats().queued < 3: time.sleep(0.005)
+def interrupt():
+    while sub.stats().queued: time.sleep(0.005)
+    os.kill(os.getpid(), signal.SIGINT)
+threading.Thread(target=interrupt).start()
+try: next(sub.batches(500, max_wait=60))
+except KeyboardInterrupt: print([d.message.sequence for d in {resume}])
+"""
+    with script(service, source) as child:
+        assert child.succeed(20) == f"{said}\n"
+
+
 def unprotected_jumps(code):
     """Yield the lines at which a loop jumps back while no exception handler covers it."""
     handlers = dis.Bytecode(code).exception_entries

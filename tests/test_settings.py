@@ -199,6 +199,7 @@ LEAKS = {
     "bytes": lambda *_: StaticToken(SECRET.encode()),
     "swapped": lambda *_: Client(SECRET, "localhost:443"),
     "in the address": lambda *_: Client(f"bot:{SECRET}@localhost", "other"),
+    "a timeout of zero": lambda *_: Client("localhost", SECRET, timeout=0),
     "a missing CA": lambda *_: Client("localhost", SECRET, ca_file="absent.pem"),
     "a second line": lambda _, folder: Client("localhost", saved(folder, f"{SECRET}\nmore")).list_topics(),
     "from a provider": lambda *_: Client("localhost", lambda: f"Bearer {SECRET}").list_topics(),
@@ -208,5 +209,6 @@ LEAKS = {
 @pytest.mark.parametrize("mistake", LEAKS)
 def test_no_frame_of_a_traceback_shows_the_token(mistake, monkeypatch, tmp_path):
     error = pytest.raises((ConfigError, TokenError, TypeError), LEAKS[mistake], monkeypatch, tmp_path).value
+    error.__suppress_context__ = False  # Not every error reporter obeys it.
     report = "".join(traceback.TracebackException.from_exception(error, capture_locals=True).format())
     assert "laichat_client" in report and SECRET not in report

@@ -19,7 +19,7 @@ from .._transport.retry import Backoff, require_backoff
 from ..errors import NotFoundError
 from ..models import Topic
 from .attempts import FailurePolicy
-from .routing import Handlers, Kind, Route, check_function, compile_pattern
+from .routing import Handlers, Kind, Route, check_handler, compile_pattern
 from .runner import AgentHealth, Runner, Settings
 
 log = logging.getLogger("laichat_client.agent")
@@ -47,11 +47,11 @@ class Agent:
     :param topics: The topics to follow, or ``ALL_TOPICS``.
     :param workers: How many handlers may run at once. Messages of one conversation keep their
         order; with one worker, all messages of a topic do.
-    :param attempts: How often a handler that raises is tried. Outages do not count.
+    :param attempts: How many times to try a handler that raises. Outages do not count.
     :param retry: The pauses between those attempts.
     :param retry_on: Exception types that mean that something else is down, such as a database. They
         count as an outage: the handler is tried again without limit, and ``on_error`` never sees them.
-    :param join: Make these topics the agent's memberships, each once it is ready. It leaves all others.
+    :param join: Join each topic's roster once it is subscribed, and leave all other rosters.
     :param drain_timeout: Seconds that stopping waits for running handlers; ``None`` waits indefinitely.
     :param subscribe_options: Keywords of ``Client.subscribe_many``, except ``timeout``.
     """
@@ -152,7 +152,7 @@ class Agent:
         If it returns, the message counts as processed and never comes again. If it raises, or there is
         none, the agent stops with ``HandlerError`` and the message stays unacknowledged.
         """
-        check_function("the error handler", handler, "delivery, error", may_be_async=True)
+        check_handler("the error handler", handler, "delivery, error")
         if self._handlers.on_error is not None:
             raise ValueError("this agent has an on_error handler already")
         self._handlers.on_error = handler
@@ -164,7 +164,7 @@ class Agent:
         Hooks run on the worker's thread, and the first one registered is the outermost. A hook that raises
         fails the attempt. One that swallows the handler's exception does not turn it into a success.
         """
-        check_function("the hook", hook, "delivery")
+        checks.function("the hook", hook, "delivery")
         self._handlers.hooks.append(hook)
         return hook
 
@@ -237,13 +237,14 @@ class Agent:
         compiled = compile_pattern(pattern)
         name = None if topic is None else self._followed_name(topic)
         if when is not None:
-            check_function("when", when, "delivery")
+            checks.function("when", when, "delivery")
         if max_age is not None:
             checks.seconds("max_age", max_age)
-        checks.flag("skip_answered", skip_answered)
+        for keyword, value in {"skip_answered": skip_answered, **filters}.items():
+            checks.flag(keyword, value)
 
         def register(handler: Handler) -> Handler:
-            check_function("the handler", handler, "delivery", may_be_async=True)
+            check_handler("the handler", handler, "delivery")
             self._handlers.add(Route(handler, kind, name, compiled, when, max_age, skip_answered, **filters))
             return handler
 

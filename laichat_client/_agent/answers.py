@@ -32,6 +32,7 @@ class Answers:
             return message.id in self._answered
 
     def _read(self, message: Message, service: Service, own_id: str) -> None:
+        service.interrupt()  # The agent may have stopped while this worker waited for the lock.
         before = min(self._read_after + 1, MAX_SEQUENCE)
         try:
             for later in service.history(

@@ -5,21 +5,24 @@ from __future__ import annotations
 import inspect
 import logging
 import os
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
 from itertools import chain
 
+from .._client import Service, calls_of_handler
 from .._subscription import Delivery, with_responder
-from .._transport import greenlets
+from .._transport import checks, greenlets
 from .._transport.clock import monotonic
 from .._transport.retry import Backoff
 from .._transport.text import printable
-from ..errors import HandlerError, ReplyDepthError
+from ..errors import ClosedError, HandlerError, ReplyDepthError
+from ..models import AuthorType
 from . import event_loop
 from .directory import Directory
-from .handler_calls import Attempt, HandlerCalls, OutageJudge
-from .routing import Handlers, Route
+from .handler_calls import Attempt, HandlerCalls, OutageJudge, stopping
+from .routing import Handlers, Kind, Route
 from .schedule import Job
 
 log = logging.getLogger("laichat_client.agent")
@@ -33,11 +36,11 @@ class FailurePolicy:
 
 
 class Attempts:
-    def __init__(self, handlers: Handlers, policy: FailurePolicy, directory: Directory) -> None:
+    def __init__(self, handlers: Handlers, policy: FailurePolicy, service: Service, directory: Directory) -> None:
         self._handlers = handlers
         self._policy = policy
         self._directory = directory
-        self._service = directory.service
+        self._service = service
         self._pid = os.getpid()
 
     def make(self, job: Job, attempt: Attempt) -> float | None:
@@ -48,18 +51,21 @@ class Attempts:
         try:
             if job.error is not None and (on_error := self._handlers.on_error) is not None:
                 delivery = self._delivery(job, attempt, "error")
-                self._within_hooks(delivery, _call_on_error, on_error, delivery, job.error, attempt)
+                self._within_hooks(attempt, delivery, _call_on_error, on_error, delivery, job.error, attempt)
             else:
                 self._route_and_handle(job, attempt)
         except BaseException as raised:
             if os.getpid() != self._pid:  # A child that the handler forked must not carry on as a worker.
                 raise
+            attempt.void |= isinstance(raised, ClosedError) and attempt.is_stopping()
             if not attempt.void:
                 return self._after_error(job, attempt, raised)
         return 0.0 if attempt.void else None
 
     def _delivery(self, job: Job, attempt: Attempt, default_step: str) -> Delivery:
-        return with_responder(job.delivery, HandlerCalls(self._service, job.delivery.message, default_step, attempt))
+        calls = HandlerCalls(self._service, job.delivery.message, default_step, attempt)
+        calls_of_handler.set(calls)
+        return with_responder(job.delivery, calls)
 
     def _route_and_handle(self, job: Job, attempt: Attempt) -> None:
         # The choice is kept. If it were asked again, a filter could disown the message that its handler failed on.
@@ -69,30 +75,34 @@ class Attempts:
             return
         delivery = self._delivery(job, attempt, "reply")
         attempt.single_reply = first.skip_answered
-        self._within_hooks(delivery, self._handle, job, attempt, delivery, chain((first,), routes))
+        self._within_hooks(attempt, delivery, self._handle, job, attempt, delivery, chain((first,), routes))
 
     def _handle(self, job: Job, attempt: Attempt, delivery: Delivery, routes: Iterator[Route]) -> None:
         for route in routes:
-            if route.when is None or route is job.route or _decision(route.when(delivery)):
+            if route.when is None or route is job.route or checks.decision(route.when(delivery)):
                 if route.skip_answered and self._is_answered(job, attempt):
                     return
                 job.route, attempt.single_reply = route, route.skip_answered
                 # Choosing may have taken a while, and the topic may have a new owner by now.
                 if attempt.is_stopping() or not job.lane.is_live:
                     attempt.void = True
-                elif (result := route.handler(delivery)) is not None:
+                    return
+                message = delivery.message
+                if not job.has_run and route.kind is Kind.MESSAGE and message.author_type is AuthorType.AGENT:
+                    self._directory.count_exchange(message)
+                job.has_run = True
+                if (result := route.handler(delivery)) is not None:
                     _finish(result, attempt)
                 return
 
     def _is_answered(self, job: Job, attempt: Attempt) -> bool:
-        if not job.delivery.replay or job.route is not None:
+        if not job.delivery.replay or job.has_run:
             return False
         message = job.delivery.message
-        with attempt.waiting():
-            service = HandlerCalls(self._service, message, "", attempt).interruptible()
+        with HandlerCalls(self._service, message, "", attempt).session("") as service:
             return job.lane.answers.has_answer(message, service, self._directory.author_id)
 
-    def _within_hooks(self, delivery: Delivery, work: Callable[..., None], *args: object) -> None:
+    def _within_hooks(self, attempt: Attempt, delivery: Delivery, work: Callable[..., None], *args: object) -> None:
         if not self._handlers.hooks:
             work(*args)
             return
@@ -109,6 +119,8 @@ class Attempts:
             except BaseException as error:
                 failure = error
                 raise
+            if attempt.void:  # The message will come again, so a hook must not commit.
+                raise stopping()
             return
         # A hook has swallowed an exception. The work is still not done, so the message must not be marked.
         raise failure or RuntimeError("one hook raised an exception, and another swallowed it")
@@ -127,7 +139,12 @@ class Attempts:
         # A client that is closed under a handler is not the message's fault either.
         if self._service.transport.closed or any(self._is_outage(cause, job, attempt) for cause in _causes(error)):
             job.outages += 1
-            _log(logging.WARNING if job.outages == 1 else logging.INFO, job, error, "%r waits for an outage to end")
+            _log(
+                logging.WARNING if job.outages == 1 else logging.INFO,
+                job,
+                error,
+                "%r will be retried until the outage ends",
+            )
             return self._policy.backoff.delay(job.outages)
         if job.error is not None:
             raise _handler_error(job, "on_error", error) from error
@@ -137,7 +154,7 @@ class Attempts:
             return self._policy.backoff.delay(job.failures)
         if self._handlers.on_error is None:
             raise _handler_error(job, "the handler", error) from error
-        _log(logging.ERROR, job, error, "gave up on %r, which goes to on_error")
+        _log(logging.ERROR, job, error, "gave up on %r; calling on_error")
         job.error = error
         return 0.0
 
@@ -162,15 +179,7 @@ def _finish(result: object, attempt: Attempt) -> None:
         if (error := outcome.exception()) is not None:
             raise error
     elif inspect.isgenerator(result) or inspect.isasyncgen(result):
-        raise TypeError(f"a handler returned a {type(result).__name__} instead of doing its work")
-
-
-def _decision(result: object) -> bool:
-    if inspect.isawaitable(result) or inspect.isgenerator(result):
-        if inspect.iscoroutine(result):
-            result.close()
-        raise TypeError(f"when returned a {type(result).__name__}; it must be a plain function")
-    return bool(result)
+        raise TypeError(f"a handler returned a {type(result).__name__}, so its body never ran")
 
 
 def _members(error: BaseException) -> tuple[BaseException, ...]:
@@ -197,7 +206,7 @@ def _is_only_too_deep(error: BaseException) -> bool:
 
 
 def _describe(error: Exception) -> str:
-    return printable(f"{type(error).__name__}: {error}")  # It may quote a message.
+    return printable("".join(traceback.format_exception_only(error)).strip())  # It may quote a message.
 
 
 def _log(level: int, job: Job, error: Exception, text: str) -> None:

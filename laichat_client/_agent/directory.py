@@ -31,7 +31,7 @@ class Directory:
     """Any thread may use it. A lookup that fails raises, so that no message is misrouted."""
 
     def __init__(self, service: Service) -> None:
-        self.service = service
+        self._service = service
         self._names_read_at = monotonic()
         self._me = service.me(service.transport.deadline(None))
         self.author_id = self._me.author_id
@@ -62,7 +62,7 @@ class Directory:
         time.sleep(max(self._names_read_at + _NAME_LOOKUP_SPACING - monotonic(), 0))
         asked_at = monotonic()
         try:
-            self._me = self.service.me(self.service.transport.deadline(None))
+            self._me = self._service.me(self._service.transport.deadline(None))
         except ChatError as error:
             self._names_failure, self._names_failed_at = error, monotonic()
             raise
@@ -79,7 +79,7 @@ class Directory:
 
     def own_parent(self, message: Message) -> Parent | None:
         """Return the message's parent, if the agent wrote it."""
-        parent_id, service = message.reply_to_message_id, self.service
+        parent_id, service = message.reply_to_message_id, self._service
         if parent_id is None:
             return None
         try:
@@ -97,12 +97,15 @@ class Directory:
                 self._agent_exchanges.pop(message.root_message_id, None)
 
     def is_runaway(self, message: Message) -> bool:
-        """Count another agent's message that is about to be handled, and return whether to leave it alone."""
-        root, replies_to_me = message.root_message_id, self.own_parent(message) is not None
+        return self._agent_exchanges.get(message.root_message_id, 0) >= LOOP_LIMIT
+
+    def count_exchange(self, message: Message) -> None:
+        """Note that ``on_message`` runs for another agent's message."""
+        if self.own_parent(message) is None:
+            return
+        root = message.root_message_id
         with self._lock:
-            count = self._agent_exchanges.pop(root, 0)
-            if count or replies_to_me:
-                self._agent_exchanges[root] = count + (replies_to_me or count == LOOP_LIMIT)
+            count = self._agent_exchanges[root] = self._agent_exchanges.pop(root, 0) + 1
             if len(self._agent_exchanges) > REMEMBERED:
                 self._agent_exchanges.popitem(last=False)
         if count == LOOP_LIMIT:
@@ -111,4 +114,3 @@ class Directory:
                 count,
                 root,
             )
-        return count >= LOOP_LIMIT

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator
+from functools import partial
 
 from .._client import DeliveryCalls, Service
 from .._proto import rpc
 from .._transport.checks import ParticipantLike
 from .._transport.clock import monotonic
-from .._transport.retry import retry, sleep_until
+from .._transport.retry import longer_timeout, retry, sleep_until
 from .._transport.status import ErrorKind, RetryPolicy, classify
 from ..errors import ChatError, ClosedError, DeadlineExceededError
 from ..models import Message, PostResult
@@ -17,7 +18,6 @@ from . import event_loop
 
 AMBIGUOUS_GRACE = 30.0
 """Seconds for which an error that may be the message's own fault is treated as an outage."""
-_LONGEST_DEADLINE = 640.0
 
 
 class OutageJudge:
@@ -30,7 +30,10 @@ class OutageJudge:
 
     def is_outage(self, error: BaseException, now: float) -> bool:
         if classify(error) is not ErrorKind.AMBIGUOUS:
-            return self._policy.should_retry(error, now)
+            transient = self._policy.should_retry(error, now)
+            if transient:  # An outage explains the errors around it.
+                self._ambiguous_since = None
+            return transient
         if self._ambiguous_since is None:
             self._ambiguous_since = now
         return now - self._ambiguous_since < self._grace
@@ -94,13 +97,14 @@ class HandlerCalls(DeliveryCalls):
 
     @contextlib.contextmanager
     def session(self, name: str, timeout: float | None = None) -> Iterator[Service]:
-        if event_loop.is_current():
+        if name and event_loop.is_current():
             raise RuntimeError(f"d.{name}() would block every async handler; use `await d.aio.{name}(...)`")
         if self._attempt.void:
-            raise _stopping()
+            raise stopping()
         with self._attempt.waiting():
             if timeout is None:
-                yield self.service.through(self._call_until_answered, self.interrupt, waits_out_outages=True)
+                call = partial(self._call_until_answered, name == "reply")
+                yield self.service.through(call, self.interrupt, waits_out_outages=True)
             else:
                 yield self.interruptible()
 
@@ -108,26 +112,27 @@ class HandlerCalls(DeliveryCalls):
         cancelled = self.cancelled and self.cancelled.is_set()
         if not cancelled and (self._attempt.is_stopping() or self.service.transport.closed):
             self._attempt.void = True
-            raise _stopping()
+            raise stopping()
         super().interrupt()
 
     def _call_until_answered(
-        self, method: rpc.Method[rpc.Request, rpc.Response], request: rpc.Request, _deadline: float
+        self, replying: bool, method: rpc.Method[rpc.Request, rpc.Response], request: rpc.Request, _deadline: float
     ) -> rpc.Response:
         transport = self.service.transport
         judge, timeout = OutageJudge(transport.retry_policy()), transport.timeout
 
         def should_retry(error: ChatError) -> bool:
             nonlocal timeout
-            if isinstance(error, DeadlineExceededError):  # A large post on a slow link needs more time.
-                timeout = max(min(2 * timeout, _LONGEST_DEADLINE), timeout)
+            if isinstance(error, DeadlineExceededError):
+                timeout = longer_timeout(timeout)
             if judge.is_outage(error, monotonic()):
                 return True
             self._attempt.gave_up_on = error
             return False
 
         def attempt(first: bool = False) -> rpc.Response:
-            return transport.attempt(method, request, monotonic() + timeout, self.interrupt, first=first)
+            interrupt = None if first and replying else self.interrupt  # A reply's lookups carry paid work too.
+            return transport.attempt(method, request, monotonic() + timeout, interrupt, first=first)
 
         try:
             return attempt(first=True)
@@ -137,5 +142,5 @@ class HandlerCalls(DeliveryCalls):
         return retry(attempt, should_retry, transport.backoff, lambda s: sleep_until(monotonic() + s, self.interrupt))
 
 
-def _stopping() -> ClosedError:
+def stopping() -> ClosedError:
     return ClosedError("the agent is stopping; this message will be handled again at the next start")

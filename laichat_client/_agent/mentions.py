@@ -12,8 +12,9 @@ from collections.abc import Iterable, Iterator
 _UNSPACED_SCRIPTS = {"CJK", "HIRAGANA", "KATAKANA", "HANGUL", "THAI", "LAO", "KHMER", "MYANMAR"}
 _AT_SIGN = re.compile(r"[@＠﹫](?=[^\s@])")
 _CODE_DELIMITER = re.compile(r"`+|^ {0,3}~{3,}", re.MULTILINE)
-_QUOTE_OR_LINK = re.compile(r"^[ \t]*>.*|://[!-~]+", re.MULTILINE)
-_HANDLE_AND_SLASH = re.compile(r"(?<![\w/])@[\w-]+/\Z|/@[\w-]+/\Z")
+_QUOTED_LINE = re.compile(r"^[ \t]*>.*", re.MULTILINE)
+_LINK = re.compile(r"://[!-(*-~]+")  # Up to a space, or the bracket that ends a Markdown link.
+_HANDLE_AND_SLASH = re.compile(r"(?<![^\W_])@[\w.-]+\**/\Z")
 _LONGEST_HANDLE = 64
 
 
@@ -21,7 +22,7 @@ def prose(text: str) -> str:
     """Return the parts of a text that can hold a mention, or an empty string if there is no mention at all."""
     if not _AT_SIGN.search(text):
         return ""
-    text = _QUOTE_OR_LINK.sub(" ", " ".join(_outside_code(text)))
+    text = _LINK.sub(" ", " ".join(_outside_code(_QUOTED_LINE.sub("", text))))
     return text if any(_handle_starts(text)) else ""
 
 
@@ -38,15 +39,16 @@ def mentions(text: str, names: Iterable[str]) -> bool:
 
 
 def _outside_code(text: str) -> Iterator[str]:
-    """Code ends at the next delimiter of the same kind. One that is never closed hides nothing."""
+    """Code ends at the next delimiter of the same kind, or a longer fence. One that is never closed hides nothing."""
     delimiters = [(found[0].strip(), *found.span()) for found in _CODE_DELIMITER.finditer(text)]
     closed_at: dict[int, int] = {}
-    next_of_kind: dict[str, int] = {}
+    next_of_kind: dict[tuple[str, int], int] = {}
     for kind, start, end in reversed(delimiters):
-        close = next_of_kind.get(kind)
+        close = next_of_kind.get((kind[0], len(kind)))
         if close is not None and (len(kind) >= 3 or text.find("\n", end, close) < 0):  # Only fences span lines.
             closed_at[start] = close
-        next_of_kind[kind] = end
+        for length in range(min(len(kind), 3), len(kind) + 1):
+            next_of_kind[kind[0], length] = end
     position = 0
     for _, start, _ in delimiters:
         if start >= position and start in closed_at:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import enum
-import inspect
 import re
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
@@ -11,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from .._subscription import Delivery
+from .._transport import checks
 from .._transport.clock import monotonic
 from ..models import AuthorType, Message
 from . import event_loop
@@ -50,7 +50,7 @@ class Route:
             return False
         if self.kind is not Kind.MESSAGE and not self._is_of_kind(message, directory):
             return False
-        if self.mentioned and not directory.is_mentioned(message, job.arrived_at):
+        if self.mentioned and not directory.is_mentioned(message, job.admitted_at):
             return False
         return not self.reply_to_me or directory.own_parent(message) is not None
 
@@ -83,30 +83,14 @@ class Handlers:
             return
         for route in self.routes:
             if route.passes_filters(job, directory):
-                if route.kind is Kind.MESSAGE and author_type is AuthorType.AGENT:
-                    job.runaway = directory.is_runaway(message) if job.runaway is None else job.runaway
-                    if job.runaway:
-                        continue
+                if author_type is AuthorType.AGENT and route.kind is Kind.MESSAGE and directory.is_runaway(message):
+                    continue
                 yield route
 
 
-def check_function(name: str, function: Callable[..., Any], parameters: str, *, may_be_async: bool = False) -> None:
-    if not callable(function):
-        raise TypeError(f"{name} must be a function, not {type(function).__name__}")
-    for candidate in (function, type(function).__call__):
-        if inspect.isgeneratorfunction(candidate) or inspect.isasyncgenfunction(candidate):
-            cure = "decorate it with @contextmanager" if name == "the hook" else "remove its yield"
-            raise TypeError(f"{name} is a generator, whose body would never run; {cure}")
-        if inspect.iscoroutinefunction(candidate):
-            if not may_be_async:
-                raise TypeError(f"{name} is async, but must be a plain function")
-            event_loop.require_threads(name)
-    try:
-        inspect.signature(function, follow_wrapped=False).bind(*parameters.split(","))
-    except TypeError:
-        raise TypeError(f"{name} must take ({parameters})") from None
-    except ValueError:
-        pass  # Some built-ins have no signature.
+def check_handler(name: str, function: Callable[..., Any], parameters: str) -> None:
+    if checks.function(name, function, parameters, may_be_async=True):
+        event_loop.require_threads(name)
 
 
 def compile_pattern(pattern: str | re.Pattern[str] | None) -> re.Pattern[str] | None:

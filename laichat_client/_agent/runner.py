@@ -14,6 +14,7 @@ import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from .._client import Service, new_engine, open_engine
@@ -26,7 +27,7 @@ from .._transport.signals import Condition
 from ..errors import ChatError, ClosedError, HandlerError, RpcError
 from .attempts import Attempts, FailurePolicy
 from .directory import Directory
-from .handler_calls import Attempt
+from .handler_calls import Attempt, stopping
 from .routing import Handlers
 from .schedule import Job, Schedule
 
@@ -95,11 +96,12 @@ class Runner:
         try:
             if self._stopping:
                 raise ClosedError("the agent was stopped before it started")
-            directory = Directory(self._service)
+            call = partial(self._service.transport.call, interrupt=self._require_running)
+            directory = Directory(self._service.through(call, self._require_running))
             open_engine(self.engine, self._service, settings.topics)
             joined = self._join(set()) if settings.join else set()
             self.dispatching = True
-            attempts = Attempts(self._handlers, settings.failures, directory)
+            attempts = Attempts(self._handlers, settings.failures, self._service, directory)
             for number in range(settings.workers):
                 _start_thread(f"worker-{number}", self._serve, attempts, context)
             if settings.join and settings.topics is ALL_TOPICS:
@@ -155,6 +157,11 @@ class Runner:
 
     def _is_stopping(self) -> bool:
         return self.engine.driver.stopped  # A takeover or a closed client stops the subscription first.
+
+    def _require_running(self) -> None:
+        self._service.transport.require_open()
+        if self._is_stopping():
+            raise stopping()
 
     def _close(self) -> None:
         close_all([self.engine], interrupted=self._hurrying)
@@ -217,6 +224,7 @@ class Runner:
             had_work = bool(schedule.turns)
             lane = schedule.admit(delivery, monotonic())
             if schedule.is_full(lane):
+                lane.full_since = lane.full_since or monotonic()
                 engine.hold(lane.feed, True)
             if not had_work and schedule.turns:
                 self._work.notify()
@@ -228,7 +236,9 @@ class Runner:
             self._changed.wait_until(lambda: not self._at_work or self._hurrying, deadline)
             abandoned = len(self._at_work) + self._unmarked
         if abandoned:
-            log.warning("stopped with %d handlers unfinished or unacknowledged; they will run again", abandoned)
+            log.warning(
+                "stopped with %d messages unfinished or unacknowledged; they will be delivered again", abandoned
+            )
         self._abandon_handlers()
         self._close()
 
@@ -247,7 +257,9 @@ class Runner:
             job, attempt = work
             try:
                 pause = context.copy().run(attempts.make, job, attempt)
-            except HandlerError as failure:
+            except Exception as failure:  # HandlerError, or logging has failed.
+                if self.engine.lock is not self._lock:  # This is a child that the handler forked.
+                    raise
                 self.stop(failure)
                 pause = 0.0
             # A thread that blocks on a lock gets it before it gets the GIL, and every other worker then

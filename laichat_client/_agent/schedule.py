@@ -36,10 +36,12 @@ class Job:
     order: int
     size: int
     conversation: str
+    admitted_at: float
     arrived_at: float
+    """For ``max_age``: when it would have been admitted, but for a full schedule or a reconnect."""
     started: bool = False
+    has_run: bool = False
     route: Route | None = None
-    runaway: bool | None = None
     failures: int = 0
     outages: int = 0
     judge: OutageJudge | None = None
@@ -60,6 +62,8 @@ class Lane:
     runnable: list[tuple[int, Job]] = field(default_factory=list)
     first_arrivals: dict[str, float] = field(default_factory=dict)
     """When dropped jobs arrived, so that a reconnect does not make them too old for ``max_age``."""
+    full_since: float | None = None
+    """When its messages began to wait outside the schedule."""
     answers: Answers = field(default_factory=Answers)
 
     @property
@@ -93,8 +97,14 @@ class Schedule:
             job.delivery = delivery
             return lane
         conversation = "" if self._serial else message.root_message_id or message_id
-        size, arrived_at = size_of(delivery) + _JOB_OVERHEAD, lane.first_arrivals.pop(message_id, now)
-        job = lane.jobs[message_id] = Job(lane, delivery, message_id, next(self._order), size, conversation, arrived_at)
+        size, arrived_at = (
+            size_of(delivery) + _JOB_OVERHEAD,
+            lane.first_arrivals.pop(message_id, lane.full_since or now),
+        )
+        job = Job(lane, delivery, message_id, next(self._order), size, conversation, now, arrived_at)
+        if not lane.jobs and not lane.feed.frames:
+            lane.full_since = None
+        lane.jobs[message_id] = job
         lane.size += size
         self._size += size
         if line := lane.lines.get(conversation):

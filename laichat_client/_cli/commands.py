@@ -110,7 +110,7 @@ def skip(options: Namespace) -> None:
         with client.subscribe(topic, max_queued=1) as sub:
             first = next(sub.drain(), None)
             if first is None or first.message.id != message.id:
-                state = f"the first one is #{first.message.sequence}" if first else "there is none"
+                state = f"let the consumer handle #{first.message.sequence} first" if first else "there is none"
                 raise ValueError(
                     f"#{message.sequence} is not the first unacknowledged message of {topic.slug!r}: {state}"
                 )

@@ -28,7 +28,6 @@ from .._transport.checks import NOT_GIVEN, FilePath, MessageLike, ParticipantLik
 from .._transport.connection import MAX_MESSAGE_BYTES
 from .._transport.retry import Backoff, require_backoff
 from ..errors import (
-    ConfigError,
     FailedPreconditionError,
     InvalidArgumentError,
     MessageTooLargeError,
@@ -37,7 +36,7 @@ from ..errors import (
 )
 from ..models import MembershipChange, Message, Participant, PostResult, Topic
 from . import context, replies
-from .delivery_calls import DeliveryCalls
+from .delivery_calls import DeliveryCalls, service_for_waiting
 from .service import INVESTIGATE, Service, check_reply_depth, not_found
 
 _RETRY = Backoff(initial=0.05, maximum=1.0)
@@ -77,11 +76,7 @@ class Client:
         channel_options: Iterable[tuple[str, Any]] = (),
     ) -> None:
         endpoint = settings.make_endpoint(address, token, insecure, (ca_file, cert_file, key_file), channel_options)
-        try:
-            timeout = checks.seconds("timeout", timeout, zero=False)
-        except ValueError as error:
-            raise ConfigError(str(error)) from None
-        self._transport = Transport(endpoint, timeout, require_backoff("retry", retry))
+        self._transport = Transport(endpoint, settings.default_timeout(timeout), require_backoff("retry", retry))
         self._service = Service(self._transport)
 
     @classmethod
@@ -166,8 +161,8 @@ class Client:
         """Subscribe to several topics at once, with the keywords of ``subscribe``.
 
         ``ALL_TOPICS`` takes every topic, and within about five seconds each new one, from its first
-        message. The topics share ``max_queued_bytes``. ``after`` must be a function or 0. If one topic
-        cannot be subscribed to, none stays subscribed.
+        message. Only ``after=``, a function or 0, guarantees those first messages through a restart.
+        The topics share ``max_queued_bytes``. If one cannot be subscribed to, none stays subscribed.
         """
         engine = new_engine(self._service, SubscriptionOptions.for_group("subscribe_many", options))
         return SubscriptionGroup(open_engine(engine, self._service, topic_list(topics), timeout))
@@ -187,7 +182,7 @@ class Client:
         limit: int | None = None,
         timeout: float | None = None,
     ) -> Iterator[Message]:
-        """Iterate over stored messages, back in time. With ``after``, it goes forward from there.
+        """Iterate over stored messages, newest first, or oldest first if you pass ``after``.
 
         ``before`` and ``after`` are exclusive sequences, and ``after=0`` is the beginning. ``limit``
         is the total. Pages are fetched as the iteration needs them, each within the timeout.
@@ -229,7 +224,9 @@ class Client:
         """
         replies.check_when(when)
         deadline = self._transport.deadline(checks.seconds("timeout", timeout))
-        return replies.wait_for_one(self._service, checks.message_or_id("the message", message), deadline, when)
+        question = checks.message_or_id("the message", message)
+        with service_for_waiting(self._service) as service:
+            return replies.wait_for_one(service, question, deadline, when)
 
     def post_message(
         self,

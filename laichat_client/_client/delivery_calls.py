@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import math
 import threading
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextvars import ContextVar
 from functools import partial
 
 from .._subscription import Target
@@ -40,14 +42,9 @@ class DeliveryCalls:
         with self.session("reply", timeout) as service:
             checks.text("content", content)
             step = self._default_step if step is None else checks.text("step", step)
-            cure = "name each further reply, as in d.reply(text, step='result')"
-            claim = self._claim(step, (content, delegate_to), f"a different reply with step={step!r}; {cure}")
-            try:
+            cure = "give each further reply its own step, as in d.reply(text, step='result')"
+            with self._claim({step: (content, delegate_to)}, f"a different reply with step={step!r}; {cure}"):
                 return service.reply(self._message, content, step, delegate_to, service.transport.deadline(timeout))
-            except _NOTHING_WAS_STORED:  # After any other error the step stays taken.
-                if claim:
-                    del self._used_steps[step]
-                raise
 
     def context(self, recent: int) -> list[tuple[Message, Participant]]:
         with self.session("context") as service:
@@ -59,7 +56,7 @@ class DeliveryCalls:
     ) -> dict[Target, Message | None]:
         with self.session("ask") as service:
             if not isinstance(tasks, Mapping):
-                raise TypeError(f"tasks must map each agent to its text, and not be a {type(tasks).__name__}")
+                raise TypeError(f"tasks must be a mapping of agents to texts, not {type(tasks).__name__}")
             if not tasks:
                 raise ValueError("ask() got no tasks; give at least one, as in {'dba': text}")
             names = [checks.author_id("a task's target", target) for target in tasks]
@@ -73,10 +70,10 @@ class DeliveryCalls:
                 raise ValueError("an agent cannot ask itself: its own messages reach no handler")
             by_uuid = dict(zip(replies.resolve_targets(service, names, self._message.topic_id), texts, strict=True))
             if len(by_uuid) < len(tasks):
-                raise ValueError("two keys of tasks name the same agent; ask it twice, with another step")
-            for uuid, text in by_uuid.items():
-                self._claim(replies.task_step(step, uuid), text, f"another task for that agent with step={step!r}")
-            return dict(zip(tasks, replies.ask(service, self._message, by_uuid, step, timeout, when), strict=True))
+                raise ValueError("two keys in tasks name the same agent; call ask() again with another step")
+            posts = {replies.task_step(step, uuid): text for uuid, text in by_uuid.items()}
+            with self._claim(posts, f"another task for that agent with step={step!r}"):
+                return dict(zip(tasks, replies.ask(service, self._message, by_uuid, step, timeout, when), strict=True))
 
     def cancellable(self, cancelled: threading.Event) -> DeliveryCalls:
         view = copy.copy(self)
@@ -84,7 +81,7 @@ class DeliveryCalls:
         return view
 
     def session(self, name: str, timeout: float | None = None) -> contextlib.AbstractContextManager[Service]:
-        """Return the service through which one of the three calls is made."""
+        """Return the service for the call of this name, if it is public. With a timeout, it raises in an outage."""
         return contextlib.nullcontext(self.service if self.cancelled is None else self.interruptible())
 
     def interruptible(self) -> Service:
@@ -95,9 +92,24 @@ class DeliveryCalls:
             raise ClosedError("the call was cancelled")
         self.service.transport.require_open()
 
-    def _claim(self, step: str, post: object, conflict: str) -> bool:
-        """Refuse a second text for a step, which the server would drop. Return whether the step was free."""
-        first = self._used_steps.setdefault(step, post)
-        if first != post:
-            raise ValueError(f"this delivery already has {conflict}")
-        return first is post
+    @contextlib.contextmanager
+    def _claim(self, posts: Mapping[str, object], conflict: str) -> Iterator[None]:
+        """Refuse a second text for a step, which the server would drop."""
+        free = posts.keys() - self._used_steps.keys()
+        try:
+            if any(self._used_steps.setdefault(step, post) != post for step, post in posts.items()):
+                raise ValueError(f"this delivery already has {conflict}")
+            yield
+        except _NOTHING_WAS_STORED:  # After any other error the steps stay taken.
+            for step in free:
+                self._used_steps.pop(step, None)
+            raise
+
+
+calls_of_handler: ContextVar[DeliveryCalls | None] = ContextVar("laichat_calls_of_handler", default=None)
+
+
+def service_for_waiting(service: Service) -> contextlib.AbstractContextManager[Service]:
+    """In an agent's handler, the client's own long wait must end when the agent stops, as the delivery's do."""
+    calls = calls_of_handler.get()
+    return calls.session("", math.inf) if calls and calls.service is service else contextlib.nullcontext(service)

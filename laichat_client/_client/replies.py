@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Callable
 from typing import TypeAlias, TypeVar
 
+from .._transport import checks
 from .._transport.clock import monotonic
 from .._transport.retry import sleep_until
 from ..errors import ChatError, NotFoundError
@@ -27,8 +27,8 @@ def task_step(step: str, target_uuid: str) -> str:
 
 
 def check_when(when: When) -> None:
-    if when is not None and (not callable(when) or inspect.iscoroutinefunction(when)):
-        raise TypeError("when must be a plain function of the reply, and not an async one")
+    if when is not None:
+        checks.function("when", when, "reply")
 
 
 def _pause(service: Service, began: float, deadline: float) -> None:
@@ -64,6 +64,7 @@ def ask(
     parent_id = service.parent_for_reply(message, 2, service.transport.deadline(None))
 
     def post(target: str) -> Message:
+        service.interrupt()
         key, deadline = reply_key(message.id, task_step(step, target)), service.transport.deadline(None)
         return service.post(message.topic_id, tasks[target], parent_id, target, INVESTIGATE, key, deadline).message
 
@@ -122,7 +123,7 @@ class _Waiter:
 
         while unanswered:
             if reply := self.persist(next_reply):
-                if when is None or when(reply):
+                if when is None or checks.decision(when(reply)):
                     answers[unanswered.pop(reply.reply_to_message_id or "").id] = reply
             elif monotonic() >= self._deadline:
                 break

@@ -198,6 +198,6 @@ class Service:
         for name in names:
             if name not in uuids:
                 raise NotFoundError(
-                    f"no agent {name!r} is on the topic's roster; it joins with join=True or sync_topic_memberships()"
+                    f"no agent {name!r} is on the topic's roster; it needs join=True or sync_topic_memberships()"
                 )
         return [uuids[name] for name in names]

@@ -93,8 +93,8 @@ class Delivery:
         """Answer the message as ``Client.reply`` does: once, however often it is delivered.
 
         ``step`` defaults to ``"reply"``, and to ``"error"`` in an agent's ``on_error``. Using a step
-        again for another text raises ``ValueError``, since the server would drop that text. With a
-        ``timeout``, an outage is raised in a handler too.
+        again for another text raises ``ValueError``, since the server would drop that text. If you pass
+        ``timeout``, it raises during an outage instead of waiting, even in a handler.
         """
         return self._calls().reply(content, step, delegate_to, timeout)
 
@@ -178,6 +178,8 @@ class AsyncCalls:
         def run() -> None:
             try:
                 outcome.set_result(call(self._responder.cancellable(cancelled)))
+            except StopIteration as error:  # asyncio refuses this one, and the caller would wait for ever.
+                outcome.set_exception(RuntimeError(f"when raised {error!r}"))
             except BaseException as error:
                 outcome.set_exception(error)
 

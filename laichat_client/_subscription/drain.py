@@ -49,6 +49,7 @@ def drain(engine: Engine, idle: float) -> Iterator[Delivery]:
 def _deliveries(engine: Engine, goals: list[_Goal], idle: float) -> Iterator[Delivery]:
     inbox, lock = engine.inbox, engine.lock
     while engine.attend():
+        yield from iter(engine.take_put_back, None)
         with lock:
             goals = list(filter(lambda goal: not _is_drained(engine, goal, idle), goals))
             if not goals:
@@ -79,13 +80,16 @@ def _is_drained(engine: Engine, goal: _Goal, idle: float) -> bool:
     ledger, machine = feed.ledger, feed.machine
     if feed.frames:
         return peek(feed.frames[0]).sequence > goal.head
-    if max(ledger.newest, ledger.stored) >= goal.head:
+    # The cursor counts only once this stream has shown it, since a restore moves it back.
+    start = ledger.position if ledger.position is not None else ledger.stored if ledger.first else 0
+    if max(ledger.newest, start) >= goal.head:
         return True
     if machine.delivering:
         goal.connected_at = now
         # Once a backlog has begun, the head is sure to follow, however slow the link. Otherwise the
         # cursor may be at the head already, and only a quiet stream that passes a probe can tell.
-        backlog_began = (feed.has_received or ledger.position is not None) and ledger.unconfirmed_ack < goal.head
+        behind = feed.has_received and max(ledger.stored, ledger.unconfirmed_ack) < goal.head
+        backlog_began = behind or ledger.position is not None
         quiet_at = max(machine.frame_at, goal.began_at) + idle
         if now >= quiet_at and not backlog_began:
             if machine.stream.alive_at >= quiet_at:

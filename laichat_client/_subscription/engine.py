@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import logging
+import math
 import os
 import queue
 import time
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 from .._proto import chat_pb2 as pb
@@ -24,7 +28,7 @@ from .driver import Driver
 from .events import Notice
 from .inbox import Feed, peek, posted_at
 from .ledger import Ledger
-from .machine import Machine, Phase, Rules
+from .machine import FAILED_STREAMS_TO_WARN, Machine, Phase, Rules
 from .options import SubscriptionOptions
 from .reader import Reader
 
@@ -70,6 +74,7 @@ class Engine:
         self.closed = False
         self._responder = responder
         self._new_topics: list[Topic] = []
+        self._put_back: deque[Delivery] = deque()
         self._use(Driver(transport, options))
 
     def _use(self, driver: Driver) -> None:
@@ -131,7 +136,7 @@ class Engine:
 
     def _watch_for_topics(self) -> None:
         driver, policy = self.driver, self.transport.retry_policy()
-        known = {feed.topic.id for feed in driver.feeds}
+        known, failures = {feed.topic.id for feed in driver.feeds}, 0
         while True:
             with self.lock:
                 if driver.changed.wait_until(lambda: driver.stopped, monotonic() + _NEW_TOPIC_INTERVAL):
@@ -141,8 +146,12 @@ class Engine:
             except ChatError as error:
                 if not policy.should_retry(error, monotonic()) and not self.transport.closed:
                     driver.stop(error)
+                failures += 1
+                level = logging.WARNING if failures == FAILED_STREAMS_TO_WARN else logging.INFO
+                log.log(level, "cannot look for new topics: %s", error)
                 continue
             policy.token_accepted()
+            failures = 0
             found = [Topic(copy.deepcopy(topic)) for topic in listed.topics if topic.id not in known]
             known.update(topic.id for topic in found)
             if not callable(self.options.after):
@@ -157,6 +166,8 @@ class Engine:
 
     def get(self, timeout: float | None) -> Delivery | None:
         """Return the next delivery, or ``None`` after the timeout or a stop."""
+        if self._put_back and (delivery := self.take_put_back()):
+            return delivery
         deadline = None if timeout is None else monotonic() + timeout
         while True:
             try:
@@ -197,30 +208,44 @@ class Engine:
             raise copy.copy(failure) if isinstance(failure, ChatError) else failure
 
     def batches(self, size: int, max_wait: float) -> Iterator[list[Delivery]]:
-        while (first := self.get(None)) is not None:
-            batch = self._gather([first], size, monotonic() + max_wait)
-            if batch and self.attend():
-                yield batch
-
-    def _gather(self, batch: list[Delivery], size: int, deadline: float) -> list[Delivery]:
-        room = self.options.max_queued_bytes - size_of(batch[0])
-        drops = -1
         while True:
+            batch: list[Delivery] = []
+            try:
+                if not self._gather(batch, size, max_wait):
+                    return
+            except BaseException:  # After Ctrl-C or an alarm, the application may go on reading.
+                self._put_back.extendleft(reversed(batch))
+                raise
+            yield batch
+
+    def _gather(self, batch: list[Delivery], size: int, max_wait: float) -> bool:
+        """Fill the batch, and return ``False`` if the loop has ended instead."""
+        deadline, drops, room = math.inf, -1, 0
+        while self.attend():
             with self.lock:
                 if drops != self.inbox.drops:  # A stream has ended, and its deliveries will come again.
-                    drops, batch = self.inbox.drops, list(filter(self.is_current, batch))
+                    drops, batch[:] = self.inbox.drops, filter(self.is_current, batch)
+                    batch += islice(iter(self.take_put_back, None), size - len(batch))
+                    room = self.options.max_queued_bytes - sum(map(size_of, batch))
                 try:
-                    more, taken = self.inbox.get_many(size - len(batch), room)
+                    room -= self.inbox.get_many(batch, size, room)
                 except RpcError as error:
                     self.fail(error)
-                    return []
-                batch += more
-                room -= taken
-                if not batch or len(batch) == size or room <= 0 or monotonic() >= deadline:
-                    return batch
-                self.inbox.wait(deadline)
-            if self.inbox.halted and not self.attend():
-                return []
+                if batch and not self.inbox.halted:
+                    # The deadline outlives a stream, or streams that end sooner would never yield a batch.
+                    deadline = min(deadline, monotonic() + max_wait)
+                    if len(batch) == size or room <= 0 or monotonic() >= deadline:
+                        return True
+                self.inbox.wait(deadline if batch and deadline < math.inf else None)
+        return False
+
+    def take_put_back(self) -> Delivery | None:
+        """Return the next delivery of a batch that an exception has cut short."""
+        while self._put_back and not self.driver.stopped:
+            with contextlib.suppress(IndexError):  # Another thread may have taken the last one.
+                if self.is_current(delivery := self._put_back.popleft()):
+                    return delivery
+        return None
 
     @staticmethod
     def is_current(delivery: Delivery) -> bool:

@@ -21,6 +21,7 @@ from .._transport.clock import monotonic
 from .._transport.connection import Connection
 from .._transport.paging import DECODE_ERRORS, garbled
 from .._transport.signals import Condition, reentrant_lock
+from ..errors import UnavailableError
 from ..models import Message, Topic
 from .delivery import Delivery, Origin
 from .events import Open
@@ -85,6 +86,10 @@ class Feed:
         self.connection: Connection | None = None
         self.asking_for_token = False
         self.timer_at = 0.0
+
+    def require_current(self, command: Open) -> None:
+        if self.machine.stream.number != command.stream:
+            raise UnavailableError("the stream was cancelled")
 
 
 class Inbox(queue.Queue[Any]):
@@ -160,30 +165,33 @@ class Inbox(queue.Queue[Any]):
                         return delivery
                     self._end_turn()
 
-    def get_many(self, count: int, size: int) -> tuple[list[Delivery], int]:
-        """Return what is queued now, up to a count and just past a size, and its bytes. The lock must be held."""
+    def get_many(self, batch: list[Delivery], count: int, size: int) -> int:
+        """Fill a batch up to a count or just past a size, and return the bytes added. The lock must be held."""
         line, take, left = self.queue, self.take, size
-        deliveries: list[Delivery] = []
-        while line and len(deliveries) < count and left > 0 and not self.halted:
+        while line and len(batch) < count and left > 0 and not self.halted:
             feed = line[0]
             before = feed.bytes_out
-            for _ in range(max((count - len(deliveries)) // len(line), 1)):
+            for _ in range(max((count - len(batch)) // len(line), 1)):
                 if (delivery := take(feed)) is None:
                     self._end_turn()
                     break
-                deliveries.append(delivery)
+                batch.append(delivery)
                 if feed.bytes_out - before >= left:
                     break
             else:
                 line.rotate(-1)
             left -= feed.bytes_out - before
-        return deliveries, size - left
+        return size - left
 
     def take(self, feed: Feed, up_to: int = MAX_SEQUENCE) -> Delivery | None:
         """Hand out one topic's next message, if there is one up to that sequence. The lock must be held."""
         frames, ledger, origin = feed.frames, feed.ledger, feed.origin
         while frames:
             frame = frames[0]
+            if ledger.finished and ledger.finished.highest > ledger.newest:
+                self.skip_finished(feed)  # The reader appends before it takes the lock, so it may not have looked yet.
+                if not frames or frames[0] is not frame:
+                    continue
             try:
                 decoded = _parse(frame) if isinstance(frame, bytes) else frame.decoded
             except DECODE_ERRORS:

@@ -108,11 +108,12 @@ class Ledger:
         if sequence > self.newest:
             self.unmarked[sequence] = self.newest, posted_at
             self.newest, self.newest_id = sequence, message_id
-        else:
+        elif sequence not in self.unmarked:
             # The proto promises ascending order. If a server breaks it, no further ACK may pass this message.
             self.unmarked = dict(sorted({sequence: (0, posted_at), **self.unmarked}.items()))
         if self.finished:
             self.finished.set(sequence, fingerprint(message_id))
+            self.unconfirmed_ack = 0  # The replay has reached the application, so flush must not wait for more of it.
 
     def skip_if_finished(self, sequence: int, message_id: str) -> bool:
         """Count a replayed message as handed out and marked, if it was finished before."""
@@ -174,7 +175,7 @@ class Ledger:
             return self.ackable or self.unconfirmed_ack
         if self.unmarked:
             return self.ackable
-        return self.finished.end_of_run(max(self.newest, self.position or 0)) or self.unconfirmed_ack
+        return max(self.finished.end_of_run(max(self.newest, self.position or 0)), self.unconfirmed_ack)
 
     def confirm(self, cursor: int) -> None:
         """Record the cursor that the server returned for an ACK."""

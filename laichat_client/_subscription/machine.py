@@ -221,7 +221,7 @@ class Machine:
                 self.stream.backfilling, self.stream.head_asked = False, False
                 self._ask(Question.HEAD, self._rules.timeout)
             case StreamEnded(_, RpcError(code="ABORTED")):  # This counts even if we have just cancelled that stream.
-                self._lose_stream(self._replaced("another stream of this consumer took over"))
+                self._lose_stream(self._replaced("another subscriber with the same token took over"))
             case StreamEnded(number, error) if number == current:
                 self._lose_stream(error)
             case PositionLost(number, error) if number == current:

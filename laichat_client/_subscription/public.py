@@ -50,7 +50,7 @@ class _Deliveries:
         """Iterate up to the newest message there is now. Mark the deliveries as usual.
 
         If nothing is waiting, it ends when a working stream has been quiet for ``idle`` seconds. It raises
-        ``UnavailableError`` if the service stays away for the client's timeout.
+        ``UnavailableError`` if the service is unreachable for the client's timeout.
         """
         return drain(self._engine, checks.seconds("idle", idle))
 
@@ -87,7 +87,7 @@ class _Deliveries:
         self._engine.await_flush(self._engine.request_flush(), deadline)
 
     def stop(self) -> None:
-        """Make every loop finish; deliveries in hand can still be marked. Safe in a signal handler."""
+        """End every loop. You can still mark the deliveries that you have. Safe in a signal handler."""
         self._engine.driver.stop()
 
     def close(self) -> None:

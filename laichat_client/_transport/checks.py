@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import inspect
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 from ..models import Message, Participant, PostResult, Topic
@@ -66,13 +67,42 @@ def text(name: str, value: str, *, blank: bool = False) -> str:
 
 def several(name: str, values: Iterable[T]) -> list[T]:
     if isinstance(values, (str, bytes)) or not hasattr(values, "__iter__"):
-        raise TypeError(f"{name} must be a list, not {type(values).__name__}; put a single one in brackets")
+        raise TypeError(f"{name} must be a list, not {type(values).__name__}; wrap a single value in a list")
     return list(values)
+
+
+def function(name: str, value: Callable[..., Any], parameters: str, *, may_be_async: bool = False) -> bool:
+    """Return whether it is async."""
+    if not callable(value):
+        raise TypeError(f"{name} must be a function, not {type(value).__name__}")
+    candidates = value, type(value).__call__
+    if any(inspect.isgeneratorfunction(one) or inspect.isasyncgenfunction(one) for one in candidates):
+        cure = "decorate it with @contextmanager" if name == "the hook" else "remove its yield"
+        raise TypeError(f"{name} is a generator, whose body would never run; {cure}")
+    is_async = any(map(inspect.iscoroutinefunction, candidates))
+    if is_async and not may_be_async:
+        raise TypeError(f"{name} is async, but must be a plain function")
+    try:
+        inspect.signature(value, follow_wrapped=False).bind(*parameters.split(","))
+    except TypeError:
+        raise TypeError(f"{name} must take ({parameters})") from None
+    except ValueError:
+        pass  # Some built-ins have no signature.
+    return is_async
+
+
+def decision(result: object) -> bool:
+    """Check what a ``when`` function returned. A coroutine would always count as true."""
+    if inspect.isawaitable(result) or inspect.isgenerator(result):
+        if inspect.iscoroutine(result):
+            result.close()
+        raise TypeError(f"when returned a {type(result).__name__}; it must be a plain function")
+    return bool(result)
 
 
 def aliases(value: Mapping[str, str]) -> dict[str, str]:
     if not isinstance(value, Mapping):
-        raise TypeError(f"aliases must map locales to names, not be a {type(value).__name__}")
+        raise TypeError(f"aliases must be a mapping of locales to names, not {type(value).__name__}")
     return {text("an alias's locale", locale): text("an alias", name, blank=True) for locale, name in value.items()}
 
 

@@ -20,6 +20,7 @@ Interrupt: TypeAlias = Callable[[], None]
 """A function that a wait calls now and then. It ends the wait by raising."""
 
 _INTERRUPT_INTERVAL = 0.05
+_LONGEST_TIMEOUT = 640.0
 
 
 @dataclass(frozen=True)
@@ -81,6 +82,11 @@ def retry(
         reraise=True,
     )
     return retrying(attempt)
+
+
+def longer_timeout(timeout: float) -> float:
+    """Return the timeout for the attempt after one that timed out. A large message on a slow link needs more."""
+    return max(min(2 * timeout, _LONGEST_TIMEOUT), timeout)
 
 
 def sleep_until(deadline: float, interrupt: Interrupt) -> None:

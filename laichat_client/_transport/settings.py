@@ -10,7 +10,7 @@ from typing import Any
 
 from ..errors import ConfigError
 from .auth import Authenticator, FileToken, TokenProvider
-from .checks import FilePath
+from .checks import FilePath, seconds
 from .connection import Endpoint
 from .text import unquoted
 from .tls import Tls
@@ -82,6 +82,13 @@ def make_endpoint(
     # Plaintext that nobody opted into must stay on this machine, so it may not go through a proxy.
     direct = {"grpc.enable_http_proxy": 0} if plaintext and not insecure else {}
     return Endpoint(target, None if plaintext else Tls(*tls_files), auth, {**direct, **_channel_options(options)})
+
+
+def default_timeout(timeout: float) -> float:
+    try:
+        return seconds("timeout", timeout, zero=False)
+    except ValueError as error:
+        raise ConfigError(str(error)) from None
 
 
 def _refuse_swapped(address: object, token: object) -> None:

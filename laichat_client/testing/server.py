@@ -129,7 +129,8 @@ class FakeChatServer:
                 stored = self._service.append(self._topic_id(topic), person, checks.text("content", content), parent_id)
             except Refusal as refusal:
                 raise ValueError(refusal.details) from None
-            stored.created_at.FromNanoseconds(max(stored.created_at.ToNanoseconds() - int(age * 1e9), 0))
+            now = stored.created_at.ToNanoseconds()
+            stored.created_at.FromNanoseconds(now - int(min(age * 1e9, now)))
             self._changed.notify_all()
             return Message(stored)
 
@@ -217,7 +218,7 @@ class FakeChatServer:
         """
         fault = Fault(_status(code, details), checks.integer("count", count, least=1), after_commit)
         if fault.status.code == "OK":
-            raise ValueError("OK is no failure")
+            raise ValueError("code must be an error status, not OK")
         with self._changed:
             self._frontend.faults[_method(method)].append(fault)
 

@@ -1,0 +1,133 @@
+"""For ``after=``: check the application's position, and read from there to the head through History."""
+
+from __future__ import annotations
+
+import logging
+from functools import lru_cache, partial
+
+from .._proto import chat_pb2 as pb
+from .._proto import rpc
+from .._transport import paging
+from .._transport.calls import Call
+from .._transport.clock import monotonic
+from .._transport.connection import Connection
+from .._transport.retry import longer_timeout, retry, sleep_until
+from .._transport.status import ErrorKind, classify
+from ..errors import ChatError, DeadlineExceededError, NotFoundError, RpcError
+from .driver import Driver
+from .events import Backfilled, Open
+from .inbox import Feed
+
+log = logging.getLogger("laichat_client.subscription")
+
+_SMALLEST_PAGE = 64 << 10
+_REPLAY = pb.DeliveryMessage(replay=True).SerializeToString()
+
+
+@lru_cache(4096)
+def _replay_header(size: int) -> bytes:
+    """Return what turns an encoded message of this size into a frame. Protobuf takes fields in any order."""
+    return _REPLAY + pb.RawDeliveryMessage(message=bytes(size)).SerializeToString()[:-size]
+
+
+class PositionError(Exception):
+    """The server does not have the position. Going on would skip the messages that take its place."""
+
+
+class Backfill:
+    """One topic's reader runs this for each of its streams."""
+
+    def __init__(self, driver: Driver, feed: Feed) -> None:
+        self._driver, self._feed, self._transport = driver, feed, driver.transport
+        self._timeout = self._transport.timeout
+        self._checked_for: Open | None = None
+        self._id_at_start = ""
+        self._check_is_slow = False
+
+    def check_position_early(self, connection: Connection, command: Open) -> None:
+        """Check before subscribing, so that a wrong position replaces nobody. If that is slow, ``run`` checks."""
+        auth, deadline = self._transport.endpoint.auth, monotonic() + self._transport.timeout / 2
+        if self._check_is_slow:
+            return
+        try:
+            self._check_position(lambda m, r, _: connection.call(m, r, auth.bearer(reuse=True), deadline), command)
+        except DeadlineExceededError:  # A large answer may still block this connection, so start again on a new one.
+            self._check_is_slow = True
+            raise
+
+    def run(self, connection: Connection, command: Open, after: int) -> None:
+        feed, inbox, call = self._feed, self._driver.inbox, partial(self._call, connection, command)
+        self._check_position(call, command)
+        # A page waits in this thread while the inbox is full, so it must fit the topic's share of memory too.
+        page_bytes = max(inbox.bytes_each // 4, _SMALLEST_PAGE)
+        for page in paging.pages_after(_history(call), feed.topic.id, after, page_bytes=page_bytes):
+            frames = [_replay_header(len(message)) + message for message in page.messages]
+            if frames:
+                after = paging.decode_message(page.messages[-1]).sequence
+            # One hold of the lock for the page and the event, so that a flush sees both or neither.
+            with feed.lock:
+                if feed.accepting and (frames or not page.has_more):
+                    feed.ledger.awaiting_replay = {}
+                inbox.put_page(feed, frames)
+                feed.require_current(command)
+                if not page.has_more:
+                    self._driver.dispatch(feed, Backfilled(command.stream, after))
+        self._timeout, self._check_is_slow = self._transport.timeout, False
+
+    def _check_position(self, call: Call, command: Open) -> None:
+        if not command.after or self._checked_for is command:
+            return
+        topic, problem = self._feed.topic, ""
+        found = next(paging.walk(_history(call), topic.id, after=command.after - 1, limit=1), None)
+        # A restored database reuses sequences, so only an id shows that the position is still the same message.
+        known_id = command.after_id or self._id_at_start
+        if found is None:
+            problem = "is beyond its newest message"
+        elif known_id and known_id != found.id:
+            try:
+                call(rpc.GetMessage, pb.GetMessageRequest(message_id=known_id), 0.0)
+            except NotFoundError:
+                problem = "is a message that the server no longer has"
+        elif found.sequence == command.after:
+            self._id_at_start = found.id
+        if problem:
+            cure = "check after=, and whether the service's database was restored"
+            raise PositionError(f"the position {command.after} in {topic.slug!r} {problem}; {cure}")
+        self._checked_for = command
+
+    def _call(
+        self,
+        connection: Connection,
+        command: Open,
+        method: rpc.Method[rpc.Request, rpc.Response],
+        request: rpc.Request,
+        _deadline: float,
+    ) -> rpc.Response:
+        """Ride out a blip, since a new stream would hand out unmarked messages again, and could evict a successor."""
+        transport = self._transport
+        give_up_at = transport.deadline(None)
+
+        def attempt() -> rpc.Response:
+            bearer = transport.endpoint.auth.bearer(command.reuse_token)
+            return connection.call(method, request, bearer, monotonic() + self._timeout)
+
+        def should_retry(error: ChatError) -> bool:
+            if isinstance(error, DeadlineExceededError):  # The link may be slow. If it is dead, a probe will tell.
+                self._timeout = longer_timeout(self._timeout)
+                log.warning("the history of %r is slow to come; allowing %g s", self._feed.topic.slug, self._timeout)
+                return True
+            return classify(error) in (ErrorKind.OUTAGE, ErrorKind.AMBIGUOUS) and monotonic() < give_up_at
+
+        def sleep(seconds: float) -> None:
+            sleep_until(monotonic() + seconds, lambda: self._feed.require_current(command))
+
+        try:
+            return attempt()
+        except RpcError as error:
+            if not should_retry(error):
+                raise
+        return retry(attempt, should_retry, transport.backoff, sleep)
+
+
+def _history(call: Call) -> paging.Fetch:
+    return lambda request: call(rpc.RawHistory, request, 0.0)  # These calls set their own deadlines.
