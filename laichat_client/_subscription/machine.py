@@ -414,7 +414,7 @@ class Machine:
             self._lose_stream(UnavailableError("the server rejected an ACK, and then accepted it"))
             return
         stream.ack_confirmed = True
-        if self._rules.borrowed_position:
+        if self._rules.borrowed_position and cursor >= ledger.ackable:
             ledger.position, ledger.position_id = None, ""
 
     def _on_ack_failed(self, ack: Acknowledge, error: ChatError) -> None:
