@@ -21,15 +21,18 @@ class Answers:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._answered: set[str] = set()
+        self.answered: set[str] = set()
         self._read_after = MAX_SEQUENCE
         self._retry_at = 0.0
 
-    def has_answer(self, message: Message, service: Service, own_id: str) -> bool:
+    def covers(self, message: Message) -> bool:
+        """Whether there is nothing more to find out about the message, for now."""
+        return message.sequence >= self._read_after or monotonic() < self._retry_at
+
+    def look_up(self, message: Message, service: Service, own_id: str) -> None:
         with self._lock:
-            if message.sequence < self._read_after and monotonic() >= self._retry_at:
+            if not self.covers(message):
                 self._read(message, service, own_id)
-            return message.id in self._answered
 
     def _read(self, message: Message, service: Service, own_id: str) -> None:
         service.interrupt()  # The agent may have stopped while this worker waited for the lock.
@@ -39,7 +42,7 @@ class Answers:
                 message.topic_id, lambda: service.transport.deadline(None), after=message.sequence, before=before
             ):
                 if later.author_id == own_id and later.reply_to_message_id and not later.delegation:
-                    self._answered.add(later.reply_to_message_id)
+                    self.answered.add(later.reply_to_message_id)
         except ClosedError:
             raise
         except ChatError as error:

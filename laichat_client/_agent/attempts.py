@@ -98,9 +98,11 @@ class Attempts:
     def _is_answered(self, job: Job, attempt: Attempt) -> bool:
         if not job.delivery.replay or job.has_run:
             return False
-        message = job.delivery.message
-        with HandlerCalls(self._service, message, "", attempt).session("") as service:
-            return job.lane.answers.has_answer(message, service, self._directory.author_id)
+        message, answers = job.delivery.message, job.lane.answers
+        if not answers.covers(message):
+            with HandlerCalls(self._service, message, "", attempt).session("") as service:
+                answers.look_up(message, service, self._directory.author_id)
+        return message.id in answers.answered
 
     def _within_hooks(self, attempt: Attempt, delivery: Delivery, work: Callable[..., None], *args: object) -> None:
         if not self._handlers.hooks:

@@ -8,6 +8,7 @@ import threading
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any, NoReturn, Protocol, TypeVar
 
 from .._transport.checks import ParticipantLike
@@ -194,12 +195,8 @@ class AsyncCalls:
 # The layers above read a delivery through these. Only this package's hot paths touch its slots.
 
 
-def origin_of(delivery: Delivery) -> Origin:
-    return delivery._origin  # noqa: SLF001
-
-
-def size_of(delivery: Delivery) -> int:
-    return delivery._size  # noqa: SLF001
+origin_of: Callable[[Delivery], Origin] = attrgetter("_origin")
+size_of: Callable[[Delivery], int] = attrgetter("_size")
 
 
 def with_responder(delivery: Delivery, responder: Responder) -> Delivery:

@@ -29,8 +29,8 @@ from .ledger import Ledger
 from .machine import Machine
 
 _LARGE_FRAME_BYTES = 32 << 10
-_BURST = 3  # This many frames in a row, without waiting, are a burst.
-_BURST_PAUSE = 0.002  # A longer pause was no faster.
+_BURST, _BURST_GAP = 3, 0.0002  # This many frames in a row, with no longer wait between them, are a burst.
+_BURST_PAUSE = 0.005  # A longer pause was no faster.
 
 _parse = pb.DeliveryMessage.FromString
 
@@ -123,15 +123,15 @@ class Inbox(queue.Queue[Any]):
         """
         frame: bytes | _LargeFrame
         feed, frame = item
-        if len(frame) >= _LARGE_FRAME_BYTES:
+        if (size := len(frame)) >= _LARGE_FRAME_BYTES:
             with contextlib.suppress(*DECODE_ERRORS):  # A garbled frame is reported when its turn comes.
                 frame = _LargeFrame(item[1])
         frames, feed.machine.frame_at = feed.frames, monotonic()  # Before the check below: drop() replaces the deque.
-        if feed.bytes_in - feed.bytes_out + len(frame) > self.bytes_each or len(frames) >= self.maxsize:
+        if feed.bytes_in - feed.bytes_out + size > self.bytes_each or len(frames) >= self.maxsize:
             self._wait_for_room(feed)
         if feed.accepting:
             frames.append(frame)
-            feed.bytes_in += len(frame)
+            feed.bytes_in += size
             finished = feed.ledger.finished
             if not feed.has_turn or self._sleepers or (finished and finished.highest > feed.ledger.newest):
                 with self.lock:
@@ -151,6 +151,7 @@ class Inbox(queue.Queue[Any]):
                 feed.bytes_in += size
                 self.skip_finished(feed)
                 self.offer(feed)
+                self.not_empty.notify()  # The consumer can work on this page while the server prepares the next.
 
     def get(self, block: bool = True, timeout: float | None = None) -> Delivery:
         """Return the next delivery, or raise ``Empty``."""
@@ -185,15 +186,15 @@ class Inbox(queue.Queue[Any]):
 
     def take(self, feed: Feed, up_to: int = MAX_SEQUENCE) -> Delivery | None:
         """Hand out one topic's next message, if there is one up to that sequence. The lock must be held."""
-        frames, ledger, origin = feed.frames, feed.ledger, feed.origin
+        frames, ledger = feed.frames, feed.ledger
         while frames:
             frame = frames[0]
-            if ledger.finished and ledger.finished.highest > ledger.newest:
+            if replaying := (ledger.finished and ledger.finished.highest > ledger.newest):
                 self.skip_finished(feed)  # The reader appends before it takes the lock, so it may not have looked yet.
                 if not frames or frames[0] is not frame:
                     continue
             try:
-                decoded = _parse(frame) if isinstance(frame, bytes) else frame.decoded
+                decoded = _parse(frame) if type(frame) is bytes else frame.decoded  # type: ignore[union-attr]
             except DECODE_ERRORS:
                 raise garbled() from None
             message, size = decoded.message, len(frame)
@@ -206,12 +207,12 @@ class Inbox(queue.Queue[Any]):
             feed.bytes_out += size
             frames.popleft()
             self._streak += 1
-            if ledger.finished and ledger.finished.highest > sequence:
+            if replaying:
                 self.skip_finished(feed)
             if feed.machine.reader_blocked:
                 self._wake_reader_if_half_empty(feed)
             if sequence:
-                return Delivery(Message(message), decoded.replay, origin, sequence, size)
+                return Delivery(Message(message), decoded.replay, feed.origin, sequence, size)
         if feed.machine.reader_blocked:  # In case Ctrl-C has cut the last take short.
             self._wake_reader_if_half_empty(feed)
         return None
@@ -233,11 +234,14 @@ class Inbox(queue.Queue[Any]):
             # the rate. So let some gather. A lone message follows no streak, and is not delayed.
             self.not_empty.wait(_BURST_PAUSE if left is None else min(left, _BURST_PAUSE))
             return True
+        began = monotonic()
         self._sleepers += 1
         try:
             self.not_empty.wait(left)
         finally:
             self._sleepers -= 1
+        if monotonic() - began < _BURST_GAP:
+            self._streak += streak
         return True
 
     def offer(self, feed: Feed) -> None:

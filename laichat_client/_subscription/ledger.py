@@ -96,6 +96,7 @@ class Ledger:
         if self.position is not None:
             self.position, self.position_id = self.ackable, self.newest_id
         if self.finished:
+            self.finished.pack()
             for sequence in self.unmarked:
                 self.finished.set(sequence, UNFINISHED)
         self.awaiting_replay = self.unmarked or self.awaiting_replay
@@ -112,7 +113,7 @@ class Ledger:
             # The proto promises ascending order. If a server breaks it, no further ACK may pass this message.
             self.unmarked = dict(sorted({sequence: (0, posted_at), **self.unmarked}.items()))
         if self.finished:
-            self.finished.set(sequence, fingerprint(message_id))
+            self.finished.unpacked[sequence] = message_id
             self.unconfirmed_ack = 0  # The replay has reached the application, so flush must not wait for more of it.
 
     def skip_if_finished(self, sequence: int, message_id: str) -> bool:

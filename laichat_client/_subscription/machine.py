@@ -70,9 +70,9 @@ from .events import (
 from .ledger import Ledger
 
 # All times are in seconds.
-ACK_INTERVAL = 0.02
+ACK_INTERVAL = 0.05  # An ACK costs a busy loop about a millisecond.
 ACK_INTERVAL_PER_TOPIC = 0.002  # Without this, a message costs ten times as much at 1,000 topics.
-ACK_BACKOFF = Backoff(ACK_INTERVAL, 1.0)
+ACK_BACKOFF = Backoff(0.02, 1.0)
 ACK_REPEAT_INTERVAL = 2.0
 FAILING_ACK_LIMIT = 5.0
 REJECTED_SILENCE = 30.0

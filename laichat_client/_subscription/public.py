@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from .._transport import checks
 from ..errors import ClosedError
-from .delivery import Delivery
+from .delivery import Delivery, origin_of
 from .drain import drain
 from .engine import Engine, SubscriptionStats
 from .lifecycle import close_all
@@ -69,13 +69,13 @@ class _Deliveries:
             deliveries = [delivery]
         else:
             deliveries = list(delivery)
-        for one in deliveries:
-            if type(one) is not Delivery:
-                raise TypeError(f"mark_processed() takes a Delivery or a list of them, not {type(one).__name__}")
-            if one._origin.feed.lock is not engine.lock:  # noqa: SLF001
-                raise ValueError(f"{one!r} belongs to another subscription")
+        for kind in set(map(type, deliveries)) - {Delivery}:
+            raise TypeError(f"mark_processed() takes a Delivery or a list of them, not {kind.__name__}")
+        for origin in set(map(origin_of, deliveries)):
+            if origin.feed.lock is not engine.lock:
+                raise ValueError(f"a delivery of {origin.feed.topic.slug!r} belongs to another subscription")
         with engine.lock:
-            return False not in list(map(engine.mark, deliveries))
+            return all(list(map(engine.mark, deliveries)))
 
     def flush(self, timeout: float | None = None) -> None:
         """Block until the server has confirmed all that can be acknowledged now. Not for signal handlers.

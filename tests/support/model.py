@@ -137,7 +137,7 @@ class World:
         ledger._lost_marks = ledger._lost_marks.copy()
         if ledger.finished:
             ledger.finished = shallow_copy(ledger.finished)
-            ledger.finished._pairs = ledger.finished._pairs[:]
+            ledger.finished._pairs, ledger.finished.unpacked = ledger.finished._pairs[:], ledger.finished.unpacked.copy()
         machine = world.machine = shallow_copy(self.machine)
         machine.stream, machine._ledger = shallow_copy(machine.stream), ledger
         return world
@@ -157,7 +157,7 @@ class World:
             tuple([(probe[:3], probe is stream.probe, queued) for probe, queued in self.probes]),
             tuple([value for value in vars(ledger).values() if type(value) in (int, str, type(None))]),
             (tuple(ledger.unmarked.items()), tuple(ledger._lost_marks.items())),
-            ledger.finished and ledger.finished._pairs.tobytes(),
+            ledger.finished and (ledger.finished._pairs.tobytes(), tuple(ledger.finished.unpacked.items())),
             (machine.phase, machine.reader_blocked, machine._paused, wait <= SHORT_WAIT, round(min(wait, 99))),
             (stream.number, stream.backfilling, stream.head, stream.head_asked, stream.question, stream.flush_to),
             (bool(stream.ack_at), bool(stream.ack_failures), bool(stream.fork_ack), bool(stream.rejected)),
