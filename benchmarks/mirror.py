@@ -62,3 +62,7 @@ def mirror(peer):
         batched = partial(_rate, command, stage, stage.backlog(20_000))
         one_by_one = partial(_rate, command, stage, stage.backlog(2000), batch_size=1)
         yield Comparison("the PostgreSQL mirror", batched, "a commit for each", one_by_one, 10)
+        # A virtual disk may flush in no time. This makes PostgreSQL wait before each flush, as for a networked disk.
+        with connection.cursor() as cursor:
+            cursor.execute("SET commit_delay = 1000; SET commit_siblings = 0")
+        yield Comparison("the same, if a flush takes 1 ms", batched, "a commit for each", one_by_one, 10)

@@ -59,6 +59,19 @@ def mirroring(peer):
         unread = stage.backlog(100_000)  # The consumer's cursor starts at its head.
         yield Comparison("backfill, after=0", partial(backfill, unread, loops.sdk_loop), "stub", stub, 5)
         yield Comparison("backfill in batches", partial(backfill, unread, loops.sdk_batch_loop), "stub", stub, 5)
+        yield Comparison(
+            "backfill from an old cursor, with ACKs", loops.sdk_backlogs(stage, small, after=0), "stub", stub
+        )
+        yield Comparison(
+            "backfill, 100 KB",
+            partial(backfill, stage.backlog(4000, size=100_000), loops.sdk_loop),
+            "stub",
+            loops.stub_backlogs(stage, large),
+        )
+        million = stage.backlog(1_000_000)
+        yield Comparison(
+            "backfill of a million", partial(backfill, million, loops.sdk_batch_loop), "stub", stub, rounds=1
+        )
 
 
 def fields(peer):

@@ -145,8 +145,9 @@ def test_a_takeover_is_noticed_although_one_slow_job_leaves_nothing_to_acknowled
         service.say(content="first"), service.say(content="slow"), service.say(1000)
         until(lambda: service.cursor() and len(gate.runs) == 2)
         service.client().subscribe("ops")
-        until(lambda: "the agent is stopping: another stream" in caplog.text)
+        noticed = until(lambda: "the agent is stopping: another subscriber" in caplog.text)
         gate.open()
+    assert noticed  # The agent's own error would hide a failure inside the block.
 
 
 def test_a_child_that_a_handler_forks_can_be_terminated(service):

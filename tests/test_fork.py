@@ -151,7 +151,7 @@ print([d.message.sequence for d in next(sub.batches(4, max_wait=60))])
 @pytest.mark.parametrize("hook", ["prepare_for_fork", "resume_after_fork"])
 def test_ctrl_c_during_a_fork_leaves_the_subscription_working(service, hook):
     source = f"""
-sub, interrupted = client.subscribe("ops"), False
+sub = client.subscribe("ops")
 sys.unraisablehook = lambda ignored: None
 def press_ctrl_c(frame, event, _):
     if frame.f_code.co_name == "{hook}": sys.settrace(None), signal.raise_signal(signal.SIGINT)
@@ -164,4 +164,4 @@ client.post_message("ops", "afterwards")
 print(sub.get(10).message.content, sys.gettrace())
 """
     with forking(service, source) as child:
-        assert child.succeed() == "afterwards None\n"
+        assert child.succeed(20) == "afterwards None\n"

@@ -1,6 +1,7 @@
 """Many topics, batches, remembered marks, a position of one's own, and lag."""
 
 import threading
+import time
 from contextlib import closing
 
 import pytest
@@ -318,6 +319,20 @@ def test_a_restore_is_noticed_before_anything_was_handed_out(service, client):
         pytest.raises(ConfigError, sub.get, 15).match("no longer has")
 
 
+def test_a_restore_between_two_pages_of_a_backfill_is_noticed(service, client):
+    said = service.say(40)
+    with client.subscribe("ops", after=0, max_queued=2, reconnect=QUICK) as sub:
+        sub.mark_processed(take(sub, 10))
+        until(lambda: is_full(sub))
+        restore(service, said[4])
+        (*_, newest), restored_at = service.say(60), time.monotonic()
+        service.up()
+        until(lambda: time.monotonic() > restored_at + 0.05)  # No real restore is quicker.
+        with pytest.raises(ConfigError, match="no longer has"):
+            for d in sub:
+                assert d.message.sequence < newest and sub.mark_processed(d)
+
+
 def test_drain_with_a_position_reads_to_the_head_through_a_reconnect(service, client):
     said, seen = service.say(30), []
     with client.subscribe("ops", after=0, reconnect=QUICK) as sub:
@@ -400,3 +415,20 @@ def test_lag_ends_when_a_backfill_that_was_cut_has_been_repeated(service, client
         until(lambda: sub.stats().queued == 5)
         assert sub.stats().lag > 0 and sub.mark_processed(take(sub, 5))
         assert sub.stats().lag == 0.0
+
+
+def test_a_finished_message_is_skipped_although_its_reader_has_yet_to_look(service, client):
+    said = service.backlog(1)
+    with client.subscribe("ops", remember_marks=True, reconnect=QUICK) as sub:
+        said += service.say()
+        (feed,), inbox = sub._engine.driver.feeds, sub._engine.inbox
+        until(lambda: len(feed.frames) == 2)
+        second = feed.frames[1]
+        sub.mark_processed(take(sub, 2)[1])
+        reconnect(service, sub)
+        until(lambda: len(feed.frames) == 2)
+        with inbox.lock:
+            feed.frames.pop()
+            assert sub.get().message.sequence == said[0]
+            feed.frames.append(second)  # As put() does, before it takes the lock.
+            assert sub.get(0) is None

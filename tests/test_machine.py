@@ -249,7 +249,7 @@ def test_a_provider_gets_30_seconds_for_each_rotation():
 # ACKs
 
 
-@pytest.mark.parametrize(("topics", "spacing"), [(1, 0.02), (10, 0.02), (1000, 2.0)])
+@pytest.mark.parametrize(("topics", "spacing"), [(1, 0.05), (25, 0.05), (1000, 2.0)])
 def test_a_lone_mark_goes_at_once_and_later_ones_are_spaced(topics, spacing):
     rig = live().deliver(5, 6, 7, 8)
     rig.machine.topic_count = topics

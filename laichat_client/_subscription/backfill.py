@@ -13,7 +13,7 @@ from .._transport.clock import monotonic
 from .._transport.connection import Connection
 from .._transport.retry import longer_timeout, retry, sleep_until
 from .._transport.status import ErrorKind, classify
-from ..errors import ChatError, DeadlineExceededError, NotFoundError, RpcError
+from ..errors import ChatError, DeadlineExceededError, NotFoundError, RpcError, UnavailableError
 from .driver import Driver
 from .events import Backfilled, Open
 from .inbox import Feed
@@ -21,6 +21,7 @@ from .inbox import Feed
 log = logging.getLogger("laichat_client.subscription")
 
 _SMALLEST_PAGE = 64 << 10
+_NOTABLE_PAUSE = 0.02
 _REPLAY = pb.DeliveryMessage(replay=True).SerializeToString()
 
 
@@ -43,6 +44,8 @@ class Backfill:
         self._checked_for: Open | None = None
         self._id_at_start = ""
         self._check_is_slow = False
+        self._answered_at = 0.0
+        self._paused = False
 
     def check_position_early(self, connection: Connection, command: Open) -> None:
         """Check before subscribing, so that a wrong position replaces nobody. If that is slow, ``run`` checks."""
@@ -60,10 +63,16 @@ class Backfill:
         self._check_position(call, command)
         # A page waits in this thread while the inbox is full, so it must fit the topic's share of memory too.
         page_bytes = max(inbox.bytes_each // 4, _SMALLEST_PAGE)
+        last_id, self._answered_at, self._paused = command.after_id or self._id_at_start, monotonic(), False
         for page in paging.pages_after(_history(call), feed.topic.id, after, page_bytes=page_bytes):
+            # gRPC redials unnoticed, so after a pause this page may come from a restored database.
+            if self._paused and last_id and not _exists(call, last_id):
+                raise UnavailableError("the database was restored during a backfill")
+            self._paused = False
             frames = [_replay_header(len(message)) + message for message in page.messages]
             if frames:
-                after = paging.decode_message(page.messages[-1]).sequence
+                last = paging.decode_message(page.messages[-1])
+                after, last_id = last.sequence, last.id
             # One hold of the lock for the page and the event, so that a flush sees both or neither.
             with feed.lock:
                 if feed.accepting and (frames or not page.has_more):
@@ -83,11 +92,8 @@ class Backfill:
         known_id = command.after_id or self._id_at_start
         if found is None:
             problem = "is beyond its newest message"
-        elif known_id and known_id != found.id:
-            try:
-                call(rpc.GetMessage, pb.GetMessageRequest(message_id=known_id), 0.0)
-            except NotFoundError:
-                problem = "is a message that the server no longer has"
+        elif known_id and known_id != found.id and not _exists(call, known_id):
+            problem = "is a message that the server no longer has"
         elif found.sequence == command.after:
             self._id_at_start = found.id
         if problem:
@@ -109,7 +115,11 @@ class Backfill:
 
         def attempt() -> rpc.Response:
             bearer = transport.endpoint.auth.bearer(command.reuse_token)
-            return connection.call(method, request, bearer, monotonic() + self._timeout)
+            self._paused |= monotonic() - self._answered_at > _NOTABLE_PAUSE
+            self._answered_at = 0.0
+            response = connection.call(method, request, bearer, monotonic() + self._timeout)
+            self._answered_at = monotonic()
+            return response
 
         def should_retry(error: ChatError) -> bool:
             if isinstance(error, DeadlineExceededError):  # The link may be slow. If it is dead, a probe will tell.
@@ -131,3 +141,11 @@ class Backfill:
 
 def _history(call: Call) -> paging.Fetch:
     return lambda request: call(rpc.RawHistory, request, 0.0)  # These calls set their own deadlines.
+
+
+def _exists(call: Call, message_id: str) -> bool:
+    try:
+        call(rpc.GetMessage, pb.GetMessageRequest(message_id=message_id), 0.0)
+    except NotFoundError:
+        return False
+    return True

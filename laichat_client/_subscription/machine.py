@@ -283,7 +283,9 @@ class Machine:
             yield 0.0, self._acknowledge_before_fork
         if stream.ack:
             return
-        if ledger.due and stream.flush_to > ledger.stored and not stream.ack_failures:
+        # A stream that is still repeating a backfill would otherwise be acknowledged without a pause.
+        hurry = ledger.stored < stream.flush_to <= ledger.ceiling
+        if ledger.due and hurry and not stream.ack_failures:
             yield 0.0, self._acknowledge
         if ledger.due or stream.ack_at:
             yield stream.ack_at, self._acknowledge_if_due

@@ -92,7 +92,8 @@ class Reader:
                     raise UnavailableError("the database was restored while the stream was being replaced")
                 if feed.wants_marks:
                     self._driver.wake(feed)
-                self._driver.changed.notify_all()
+                if sequence == ledger.first:  # It shows the cursor, which a flush may be waiting for.
+                    self._driver.changed.notify_all()
                 if sequence > ledger.seam:
                     self._driver.inbox.put((feed, frame))
                 if ledger.joined:

@@ -15,9 +15,9 @@ the whole process if gevent patched it later.
 
 from __future__ import annotations
 
-import _thread
 import functools
 import os
+import signal
 import threading
 import time
 import weakref
@@ -130,7 +130,8 @@ def _before() -> None:
 
 def _interrupt_after_fork() -> None:
     _wait_until(lambda: not _forking)
-    _thread.interrupt_main()
+    time.sleep(0.05)  # Other libraries' hooks may still be running, and would discard it too.
+    os.kill(os.getpid(), signal.SIGINT)
 
 
 def _after_in_parent() -> None:

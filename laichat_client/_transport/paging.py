@@ -24,7 +24,7 @@ DECODE_ERRORS = (DecodeError, UnicodeDecodeError)
 
 # The server caps this. Its largest page reads twice as fast as its default one.
 _PAGE_SIZE = 1000
-_PAGE_BYTES = 32 << 20
+_PAGE_BYTES = 2 << 20  # Pages of 16 MiB are read half as fast.
 _LARGE_MESSAGE_BYTES = 1 << 20
 _GROWTH = 8
 
@@ -79,8 +79,8 @@ def _pages(
     fetch: Fetch, topic_id: str, bound: str, position: int, wanted: int, page_bytes: int | None = None
 ) -> Iterator[pb.RawHistoryResponse]:
     """History limits a page by its count alone, so each page's bytes set the count of the next."""
-    size = _PAGE_SIZE if page_bytes is None else max(page_bytes // _LARGE_MESSAGE_BYTES, 1)
-    page_bytes = _PAGE_BYTES if page_bytes is None else page_bytes
+    budget = min(page_bytes or _PAGE_BYTES, _PAGE_BYTES)
+    size = _PAGE_SIZE if page_bytes is None else max(budget // _LARGE_MESSAGE_BYTES, 1)
     while wanted > 0:
         request = pb.HistoryRequest(topic_id=topic_id, limit=min(size, wanted, _PAGE_SIZE))
         setattr(request, bound, position)
@@ -91,8 +91,8 @@ def _pages(
                 raise
             size = max(request.limit // 4, 1)
             continue
-        fitting = max(page_bytes * len(page.messages) // (page.ByteSize() + 1), 1)
-        if len(page.messages) > 2 * fitting:
+        fitting = max(budget * len(page.messages) // (page.ByteSize() + 1), 1)
+        if page_bytes and len(page.messages) > 2 * fitting:
             page = pb.RawHistoryResponse(messages=page.messages[:fitting], has_more=True)
         yield page
         if not page.has_more:

@@ -137,7 +137,10 @@ class World:
         ledger._lost_marks = ledger._lost_marks.copy()
         if ledger.finished:
             ledger.finished = shallow_copy(ledger.finished)
-            ledger.finished._pairs, ledger.finished.unpacked = ledger.finished._pairs[:], ledger.finished.unpacked.copy()
+            ledger.finished._pairs, ledger.finished.unpacked = (
+                ledger.finished._pairs[:],
+                ledger.finished.unpacked.copy(),
+            )
         machine = world.machine = shallow_copy(self.machine)
         machine.stream, machine._ledger = shallow_copy(machine.stream), ledger
         return world
