@@ -1,7 +1,6 @@
 """Many topics, batches, remembered marks, a position of one's own, and lag."""
 
 import threading
-import time
 from contextlib import closing
 
 import pytest
@@ -325,9 +324,8 @@ def test_a_restore_between_two_pages_of_a_backfill_is_noticed(service, client):
         sub.mark_processed(take(sub, 10))
         until(lambda: is_full(sub))
         restore(service, said[4])
-        (*_, newest), restored_at = service.say(60), time.monotonic()
+        newest = service.say(60)[-1]
         service.up()
-        until(lambda: time.monotonic() > restored_at + 0.05)  # No real restore is quicker.
         with pytest.raises(ConfigError, match="no longer has"):
             for d in sub:
                 assert d.message.sequence < newest and sub.mark_processed(d)

@@ -21,7 +21,6 @@ from .inbox import Feed
 log = logging.getLogger("laichat_client.subscription")
 
 _SMALLEST_PAGE = 64 << 10
-_NOTABLE_PAUSE = 0.02
 _REPLAY = pb.DeliveryMessage(replay=True).SerializeToString()
 
 
@@ -36,16 +35,15 @@ class PositionError(Exception):
 
 
 class Backfill:
-    """One topic's reader runs this for each of its streams."""
+    """One topic's reader runs this for each of its streams. Its calls set their own deadlines, and are passed 0."""
 
     def __init__(self, driver: Driver, feed: Feed) -> None:
         self._driver, self._feed, self._transport = driver, feed, driver.transport
         self._timeout = self._transport.timeout
         self._checked_for: Open | None = None
         self._id_at_start = ""
+        self._last_id = ""  # That of the message which the next page follows, if there is one.
         self._check_is_slow = False
-        self._answered_at = 0.0
-        self._paused = False
 
     def check_position_early(self, connection: Connection, command: Open) -> None:
         """Check before subscribing, so that a wrong position replaces nobody. If that is slow, ``run`` checks."""
@@ -63,16 +61,11 @@ class Backfill:
         self._check_position(call, command)
         # A page waits in this thread while the inbox is full, so it must fit the topic's share of memory too.
         page_bytes = max(inbox.bytes_each // 4, _SMALLEST_PAGE)
-        last_id, self._answered_at, self._paused = command.after_id or self._id_at_start, monotonic(), False
-        for page in paging.pages_after(_history(call), feed.topic.id, after, page_bytes=page_bytes):
-            # gRPC redials unnoticed, so after a pause this page may come from a restored database.
-            if self._paused and last_id and not _exists(call, last_id):
-                raise UnavailableError("the database was restored during a backfill")
-            self._paused = False
+        for page in paging.pages_after(partial(self._next_page, call), feed.topic.id, after, page_bytes=page_bytes):
             frames = [_replay_header(len(message)) + message for message in page.messages]
             if frames:
                 last = paging.decode_message(page.messages[-1])
-                after, last_id = last.sequence, last.id
+                after, self._last_id = last.sequence, last.id
             # One hold of the lock for the page and the event, so that a flush sees both or neither.
             with feed.lock:
                 if feed.accepting and (frames or not page.has_more):
@@ -83,11 +76,28 @@ class Backfill:
                     self._driver.dispatch(feed, Backfilled(command.stream, after))
         self._timeout, self._check_is_slow = self._transport.timeout, False
 
+    def _next_page(self, call: Call, request: pb.HistoryRequest) -> pb.RawHistoryResponse:
+        """gRPC redials unnoticed, so a page may come from a restored database. An overlap of one message shows that."""
+        if self._last_id and request.after_sequence > 1 and request.limit > 1:
+            overlapping = pb.HistoryRequest(
+                topic_id=request.topic_id, after_sequence=request.after_sequence - 1, limit=request.limit + 1
+            )
+            page = call(rpc.RawHistory, overlapping, 0.0)
+            if not page.messages or paging.decode_message(page.messages.pop(0)).id != self._last_id:
+                raise UnavailableError("the database was restored during a backfill")
+            if page.messages or not page.has_more:
+                return page
+        return call(rpc.RawHistory, request, 0.0)
+
     def _check_position(self, call: Call, command: Open) -> None:
-        if not command.after or self._checked_for is command:
+        if self._checked_for is command:
+            return
+        self._last_id = ""
+        if not command.after:
             return
         topic, problem = self._feed.topic, ""
-        found = next(paging.walk(_history(call), topic.id, after=command.after - 1, limit=1), None)
+        later = paging.walk(lambda page: call(rpc.RawHistory, page, 0.0), topic.id, after=command.after - 1, limit=1)
+        found = next(later, None)
         # A restored database reuses sequences, so only an id shows that the position is still the same message.
         known_id = command.after_id or self._id_at_start
         if found is None:
@@ -95,7 +105,7 @@ class Backfill:
         elif known_id and known_id != found.id and not _exists(call, known_id):
             problem = "is a message that the server no longer has"
         elif found.sequence == command.after:
-            self._id_at_start = found.id
+            self._last_id, self._id_at_start = found.id, self._id_at_start or found.id
         if problem:
             cure = "check after=, and whether the service's database was restored"
             raise PositionError(f"the position {command.after} in {topic.slug!r} {problem}; {cure}")
@@ -115,11 +125,7 @@ class Backfill:
 
         def attempt() -> rpc.Response:
             bearer = transport.endpoint.auth.bearer(command.reuse_token)
-            self._paused |= monotonic() - self._answered_at > _NOTABLE_PAUSE
-            self._answered_at = 0.0
-            response = connection.call(method, request, bearer, monotonic() + self._timeout)
-            self._answered_at = monotonic()
-            return response
+            return connection.call(method, request, bearer, monotonic() + self._timeout)
 
         def should_retry(error: ChatError) -> bool:
             if isinstance(error, DeadlineExceededError):  # The link may be slow. If it is dead, a probe will tell.
@@ -137,10 +143,6 @@ class Backfill:
             if not should_retry(error):
                 raise
         return retry(attempt, should_retry, transport.backoff, sleep)
-
-
-def _history(call: Call) -> paging.Fetch:
-    return lambda request: call(rpc.RawHistory, request, 0.0)  # These calls set their own deadlines.
 
 
 def _exists(call: Call, message_id: str) -> bool:
