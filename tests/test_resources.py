@@ -110,3 +110,17 @@ for d in sub:
         grown = growth(child)
     print(f"growth over {messages} messages and {reconnects} reconnects: {grown}")
     assert grown["MiB"] < 5 and grown["threads"] == 0 and grown["descriptors"] <= 2 and grown["native"] <= 4
+
+
+def test_refused_streams_leave_no_socket_behind(service):
+    source = """
+import gc; gc.disable()
+sub = client.subscribe("ops", reconnect=Backoff(0.001, 0.002))
+report(), sub.get(), report()
+"""
+    with Child("-c", PRELUDE + source, env=service.environment()) as child:
+        before = json.loads(child.line())
+        service.fail("Subscribe", "UNAVAILABLE", count=300)
+        service.end_streams()
+        service.say()
+        assert json.loads(child.line())["descriptors"] <= before["descriptors"] + 2
