@@ -192,12 +192,12 @@ class Engine:
         with self.lock:
             topics, self._new_topics = self._new_topics, []
             self.inbox.halted = driver.stopped
-        try:
-            if topics and not driver.stopped:
+        if topics and not driver.stopped:
+            try:
                 self._add([(topic, self.options.position(topic)) for topic in topics])
-        except BaseException as error:
-            driver.stop(error)
-            raise
+            except BaseException as error:
+                driver.stop(error)
+                raise
         if not driver.stop_requested:
             self.raise_failure()
         return not driver.stopped

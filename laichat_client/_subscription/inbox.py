@@ -159,12 +159,13 @@ class Inbox(queue.Queue[Any]):
         while True:
             with self.lock:
                 if self.halted or not (line or (block and self.wait(deadline))):
-                    raise queue.Empty
+                    break
                 if line and not self.halted:
                     if not line[0].held and (delivery := self.take(line[0])) is not None:
                         line.rotate(-1)
                         return delivery
                     self._end_turn()
+        raise queue.Empty  # Not inside the with: on Python 3.10, Ctrl-C at that moment would keep the lock.
 
     def get_many(self, batch: list[Delivery], count: int, size: int) -> int:
         """Fill a batch up to a count or just past a size, and return the bytes added. The lock must be held."""

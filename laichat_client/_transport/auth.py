@@ -40,8 +40,7 @@ def hide_locals(function: Callable[P, T]) -> Callable[P, T]:
             return function(*args, **kwargs)
         except BaseException as error:
             del args, kwargs
-            error.__traceback__ = None
-            raise
+            raise error.with_traceback(None)  # noqa: B904 - on Python 3.10, a bare raise restores the traceback.
 
     return wrapper
 

@@ -77,7 +77,7 @@ def retry(
     sleep(backoff.delay(1))
     retrying = Retrying(
         retry=retry_if_exception(lambda error: isinstance(error, ChatError) and should_retry(error)),
-        wait=lambda state: backoff.delay(state.attempt_number + 1),
+        wait=lambda retry_state: backoff.delay(retry_state.attempt_number + 1),
         sleep=sleep,
         reraise=True,
     )
