@@ -284,8 +284,7 @@ class Inbox(queue.Queue[Any]):
             feed.machine.reader_blocked = True
             if feed.wants_marks:
                 self._wake_machine(feed)
-            while feed.machine.reader_blocked:
-                feed.reader_wakeup.wait()
+            feed.reader_wakeup.wait_until(lambda: not feed.machine.reader_blocked)
             feed.machine.frame_at = monotonic()
 
     def _wake_reader_if_half_empty(self, feed: Feed) -> None:
