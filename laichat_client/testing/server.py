@@ -75,7 +75,8 @@ class FakeChatServer:
         self._closed = True
         for client in list(self._clients):
             client.close()
-        self._server.stop(None).wait(5)
+        # Without a moment's grace, gRPC prints an error for a connection that is still closing.
+        self._server.stop(0.1).wait(5)
 
     def __enter__(self) -> FakeChatServer:
         return self
