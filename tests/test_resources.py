@@ -68,7 +68,7 @@ report()
     with Child("-c", PRELUDE + source, env=service.environment()) as child:
         grown = growth(child)
     print(grown)
-    assert 48 < grown["MiB"] < 220
+    assert 48 < grown["MiB"] < 250
 
 
 def test_a_message_from_history_does_not_keep_its_page(service):

@@ -66,6 +66,7 @@ class Backfill:
             if frames:
                 last = paging.decode_message(page.messages[-1])
                 after, self._last_id = last.sequence, last.id
+                del last  # It may be large, and the wait for room may be long.
             # One hold of the lock for the page and the event, so that a flush sees both or neither.
             with feed.lock:
                 if feed.accepting and (frames or not page.has_more):
