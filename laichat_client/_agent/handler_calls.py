@@ -106,7 +106,7 @@ class HandlerCalls(DeliveryCalls):
                 call = partial(self._call_until_answered, name == "reply")
                 yield self.service.through(call, self.interrupt, waits_out_outages=True)
             else:
-                yield self.interruptible()
+                yield self.service.interruptible(self.interrupt)
 
     def interrupt(self) -> None:
         cancelled = self.cancelled and self.cancelled.is_set()

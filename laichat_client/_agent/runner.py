@@ -14,7 +14,6 @@ import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 from .._client import Service, new_engine, open_engine
@@ -96,8 +95,7 @@ class Runner:
         try:
             if self._stopping:
                 raise ClosedError("the agent was stopped before it started")
-            call = partial(self._service.transport.call, interrupt=self._require_running)
-            directory = Directory(self._service.through(call, self._require_running))
+            directory = Directory(self._service.interruptible(self._require_running))
             open_engine(self.engine, self._service, settings.topics)
             joined = self._join(set()) if settings.join else set()
             self.dispatching = True

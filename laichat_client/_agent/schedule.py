@@ -97,10 +97,8 @@ class Schedule:
             job.delivery = delivery
             return lane
         conversation = "" if self._serial else message.root_message_id or message_id
-        size, arrived_at = (
-            size_of(delivery) + _JOB_OVERHEAD,
-            lane.first_arrivals.pop(message_id, lane.full_since or now),
-        )
+        size = size_of(delivery) + _JOB_OVERHEAD
+        arrived_at = lane.first_arrivals.pop(message_id, lane.full_since or now)
         job = Job(lane, delivery, message_id, next(self._order), size, conversation, now, arrived_at)
         if not lane.jobs and not lane.feed.frames:
             lane.full_since = None

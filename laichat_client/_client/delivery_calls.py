@@ -8,7 +8,6 @@ import math
 import threading
 from collections.abc import Iterator, Mapping
 from contextvars import ContextVar
-from functools import partial
 
 from .._subscription import Target
 from .._transport import checks
@@ -82,10 +81,8 @@ class DeliveryCalls:
 
     def session(self, name: str, timeout: float | None = None) -> contextlib.AbstractContextManager[Service]:
         """Return the service for the call of this name, if it is public. With a timeout, it raises in an outage."""
-        return contextlib.nullcontext(self.service if self.cancelled is None else self.interruptible())
-
-    def interruptible(self) -> Service:
-        return self.service.through(partial(self.service.transport.call, interrupt=self.interrupt), self.interrupt)
+        service = self.service if self.cancelled is None else self.service.interruptible(self.interrupt)
+        return contextlib.nullcontext(service)
 
     def interrupt(self) -> None:
         if self.cancelled and self.cancelled.is_set():

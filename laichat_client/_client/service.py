@@ -7,6 +7,7 @@ import copy
 import hashlib
 import logging
 from collections.abc import Callable, Iterator
+from functools import partial
 
 from .._proto import chat_pb2 as pb
 from .._proto import rpc
@@ -56,6 +57,10 @@ class Service:
         view = copy.copy(self)
         view.call, view.interrupt, view.waits_out_outages = call, interrupt, waits_out_outages
         return view
+
+    def interruptible(self, interrupt: Interrupt) -> Service:
+        """Return a view whose calls and waits end when this function raises."""
+        return self.through(partial(self.transport.call, interrupt=interrupt), interrupt)
 
     # Topics
 

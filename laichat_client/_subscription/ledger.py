@@ -53,7 +53,6 @@ class Ledger:
         self.newest, self.newest_id = self.position or 0, self.position_id
 
     def start_stream(self, seam: int = 0, seam_id: str = "") -> None:
-        self.subscription_id = ""
         self.first = 0
         """The first sequence that the stream delivered. The server's cursor was below it."""
         self.ceiling = 0
@@ -74,11 +73,15 @@ class Ledger:
         return True
 
     def _note_first_frame(self, sequence: int, subscription_id: str) -> None:
-        self.first, self.subscription_id, self.awaiting_replay = sequence, subscription_id, {}
-        self.last_subscription_id = subscription_id
+        self.first, self.last_subscription_id, self.awaiting_replay = sequence, subscription_id, {}
         if self.server_cursor >= sequence:  # The database was restored, and the cursor went back with it.
             self.server_cursor = 0
         self._note_stored(sequence - 1)
+
+    @property
+    def subscription_id(self) -> str:
+        """That of the current stream, which is known once it has delivered."""
+        return (self.last_subscription_id or "") if self.first else ""
 
     @property
     def joined(self) -> bool:
@@ -109,7 +112,7 @@ class Ledger:
         if sequence > self.newest:
             self.unmarked[sequence] = self.newest, posted_at
             self.newest, self.newest_id = sequence, message_id
-        elif sequence not in self.unmarked:
+        else:
             # The proto promises ascending order. If a server breaks it, no further ACK may pass this message.
             self.unmarked = dict(sorted({sequence: (0, posted_at), **self.unmarked}.items()))
         if self.finished:

@@ -53,8 +53,8 @@ def close_all(engines: Iterable[Engine], *, interrupted: bool = False) -> None:
 def _join(engine: Engine) -> None:
     """The interpreter can hang at exit while a reader is still inside gRPC."""
     driver = engine.driver
-    # Wait on the condition first: it releases the lock even if a signal handler interrupted its holder.
     threads: set[threading.Thread] = set()
+    # Wait on the condition first: it releases the lock even if a signal handler interrupted its holder.
     while count := len(driver.threads):
         with driver.lock:
             threads |= driver.threads
