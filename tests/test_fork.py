@@ -148,20 +148,22 @@ print([d.message.sequence for d in next(sub.batches(4, max_wait=60))])
         assert child.succeed() == f"{said}\n"
 
 
-@pytest.mark.parametrize("hook", ["prepare_for_fork", "resume_after_fork"])
-def test_ctrl_c_during_a_fork_leaves_the_subscription_working(service, hook):
+@pytest.mark.parametrize("hook", ["prepare_for_fork", "close", "resume_after_fork"])
+@pytest.mark.parametrize("name, error", [("SIGINT", "KeyboardInterrupt"), ("SIGTERM", "SystemExit")])
+def test_a_signal_during_a_fork_is_raised_after_it_and_leaves_the_subscription_working(service, hook, name, error):
     source = f"""
 sub = client.subscribe("ops")
-sys.unraisablehook = lambda ignored: None
-def press_ctrl_c(frame, event, _):
-    if frame.f_code.co_name == "{hook}": sys.settrace(None), signal.raise_signal(signal.SIGINT)
+signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
+os.register_at_fork(after_in_parent=lambda: time.sleep(0.1))  # Another library's slow hook.
+def send_signal(frame, event, _):
+    if frame.f_code.co_name == "{hook}": sys.settrace(None), signal.raise_signal(signal.{name})
 try:
-    sys.settrace(press_ctrl_c)
-    if os.fork() == 0: os._exit(0)
-    if "{hook}" == "prepare_for_fork": time.sleep(30), print("Ctrl-C was lost")
-except KeyboardInterrupt: pass
+    sys.settrace(send_signal)
+    if os.fork() == 0: os._exit(7)
+    print("the signal was lost")
+except {error}: pass
 client.post_message("ops", "afterwards")
-print(sub.get(10).message.content, sys.gettrace())
+print(sub.get(10).message.content, sys.gettrace(), os.waitstatus_to_exitcode(os.wait()[1]))
 """
     with forking(service, source) as child:
-        assert child.succeed(20) == "afterwards None\n"
+        assert child.succeed(20) == "afterwards None 7\n"

@@ -16,12 +16,14 @@ the whole process if gevent patched it later.
 from __future__ import annotations
 
 import functools
+import inspect
 import os
-import signal
+import sys
 import threading
 import time
 import weakref
 from collections.abc import Callable
+from types import FrameType
 from typing import Protocol
 
 import grpc
@@ -105,36 +107,34 @@ def running() -> list[StreamOwner]:
     return [owner for owner, pid in stream_owners.copy().items() if pid == os.getpid()]
 
 
-def _before() -> None:
+def _wait_for_turn() -> int:
     me = threading.get_ident()
     while _forking.setdefault("thread", me) != me:
         time.sleep(_POLL_INTERVAL)
-    try:
-        _wait_until(lambda: not gate.queued)  # Otherwise forks in a row would starve the callers.
-        owners, deadline = running(), monotonic() + _LONGEST_STEP
-        for owner in owners:
-            owner.prepare_for_fork()
-        for owner in owners:
-            owner.pause_for_fork(deadline)
-        gate.closed_by = me
-        _wait_until(gate.is_empty)
-    except KeyboardInterrupt:  # Python would discard it, so it is raised again once the fork is over.
-        threading.Thread(target=_interrupt_after_fork, name="laichat-interrupt", daemon=True).start()
-    finally:  # Python forks whatever this hook raises.
-        gate.closed_by = me
-        for reference in connections.keyrefs():
-            if (connection := reference()) and connections.get(connection) == os.getpid():
-                connection.close()
-        _wait_until(gate.is_empty)
+    return me
 
 
-def _interrupt_after_fork() -> None:
-    _wait_until(lambda: not _forking)
-    time.sleep(0.05)  # Other libraries' hooks may still be running, and would discard it too.
-    os.kill(os.getpid(), signal.SIGINT)
+def _pause_streams() -> None:
+    me = _wait_for_turn()
+    _wait_until(lambda: not gate.queued)  # Otherwise forks in a row would starve the callers.
+    owners, deadline = running(), monotonic() + _LONGEST_STEP
+    for owner in owners:
+        owner.prepare_for_fork()
+    for owner in owners:
+        owner.pause_for_fork(deadline)
+    gate.closed_by = me
+    _wait_until(gate.is_empty)
 
 
-def _after_in_parent() -> None:
+def _close_channels() -> None:
+    gate.closed_by = _wait_for_turn()
+    for reference in connections.keyrefs():
+        if (connection := reference()) and connections.get(connection) == os.getpid():
+            connection.close()
+    _wait_until(gate.is_empty)
+
+
+def _resume_streams() -> None:
     if _forking.get("thread") == threading.get_ident():
         gate.closed_by = None
         for owner in running():
@@ -142,13 +142,41 @@ def _after_in_parent() -> None:
         _forking.clear()
 
 
-def _after_in_child() -> None:
+def _disown_streams() -> None:
     gate.reset()
     _forking.clear()
     while stream_owners:
         stream_owners.popitem()[0].disown()
 
 
+def _run_steps(*steps: Callable[[], None]) -> None:
+    """Run every step, since Python forks whatever a hook raises. Raise any error where ``fork()`` returns."""
+    for step in steps:
+        try:
+            step()
+        except BaseException as error:  # Usually a signal handler's, such as Ctrl-C.
+            _raise_in(inspect.stack(0)[1].frame, error)
+
+
+def _raise_in(caller: FrameType, error: BaseException) -> None:
+    """Python discards what a hook raises. The caller's trace function runs after all libraries' hooks."""
+    parent = os.getpid()
+
+    def trace(*_: object) -> None:
+        caller.f_trace, caller.f_trace_opcodes = None, False
+        sys.settrace(None)
+        if os.getpid() == parent:
+            raise error
+
+    caller.f_trace, caller.f_trace_opcodes = trace, True
+    sys.settrace(lambda *_: None)
+
+
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_before, after_in_parent=_after_in_parent, after_in_child=_after_in_child)
-    os.register_at_fork(after_in_parent=_after_in_parent)  # Again, in case Ctrl-C cuts the first run short.
+    os.register_at_fork(
+        before=functools.partial(_run_steps, _pause_streams, _close_channels),
+        after_in_parent=functools.partial(_run_steps, _resume_streams),
+        after_in_child=_disown_streams,
+    )
+    # Again, in case a signal cuts the first run short.
+    os.register_at_fork(after_in_parent=functools.partial(_run_steps, _resume_streams))
