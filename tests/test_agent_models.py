@@ -3,9 +3,11 @@
 import asyncio
 import contextlib
 import contextvars
+import logging
 import sys
 import threading
 from contextlib import closing, contextmanager
+from functools import partial
 
 import pytest
 
@@ -73,7 +75,10 @@ def test_async_handlers_share_one_loop_that_survives_what_they_raise(fake):
     async def park(d, error):
         parked.append(str(error))
 
-    for handler in (handle, lambda d: handle(d)):
+    async def forget_to_await(d):
+        return handle(d)
+
+    for handler in (handle, lambda d: handle(d), forget_to_await):
         agent = Agent(fake.client(), ["ops"], attempts=1)
         agent.on_message()(handler), agent.on_error(park)
         with agent:
@@ -81,7 +86,7 @@ def test_async_handlers_share_one_loop_that_survives_what_they_raise(fake):
                 process(fake, content)
             assert fake.server.wait_for_reply(process(fake)).content == "done"
     assert len(loops) == 1
-    assert ["SystemExit(2)" in text for text in parked] == [True, True, False] * 2 and "d.aio.reply" in parked[2]
+    assert ["SystemExit(2)" in text for text in parked] == [True, True, False] * 3 and "d.aio.reply" in parked[2]
 
 
 def test_workers_bound_async_handlers_and_a_drain_that_is_given_up_cancels_them(fake):
@@ -191,6 +196,14 @@ def test_stopping_ends_the_clients_wait_in_a_handler_and_no_hook_takes_that_for_
     assert (committed, fake.cursor()) == ([], 0)
 
 
+def test_a_task_that_outlives_its_handler_may_use_the_client_after_the_agent_has_stopped(fake, agent):
+    contexts = []
+    agent.on_message()(lambda d: contexts.append(contextvars.copy_context()))
+    with agent:
+        message = process(fake)
+    assert contexts[0].run(agent.client.wait_for_reply, message, timeout=0.05) is None
+
+
 def test_stop_iteration_in_an_async_call_is_a_failure_and_no_hang(fake):
     agent, dba = Agent(fake.client(), ["ops"], attempts=1), Agent(fake.client("dba"), ["ops"], join=True)
     dba.on_delegation()(lambda d: d.reply("full"))
@@ -207,6 +220,20 @@ def test_a_failure_that_cannot_be_logged_stops_the_agent(fake, agent, caplog):
     pytest.raises(ZeroDivisionError, agent.run)
     caplog.handler.removeFilter(broken)
     assert fake.cursor() == 0
+
+
+def test_a_log_record_factory_may_set_the_fields_of_a_failure(fake, caplog):
+    def factory(*args, **keywords):
+        record = logging.LogRecord(*args, **keywords)
+        record.message_id = "the application's"
+        return record
+
+    logging.setLogRecordFactory(factory)
+    try:
+        outcome(fake, [KeyError()])
+    finally:
+        logging.setLogRecordFactory(logging.LogRecord)
+    assert [record.message_id for record in caplog.records] == [fake.server.messages("ops")[0].id]
 
 
 def test_large_replies_on_a_slow_link_get_growing_deadlines(fake):
@@ -229,8 +256,9 @@ def test_stopping_ends_a_wait_and_voids_the_attempt_even_if_the_handler_catches_
 
     @agent.on_message()
     def handle(d):
-        for call in (lambda: d.ask({dba: "disk?"}, timeout=600), lambda: d.reply("no idea")):
-            errors.append(pytest.raises(ClosedError, call).type)
+        errors.append(pytest.raises(ClosedError, d.ask, {dba: "disk?"}, timeout=600).type)
+        for post in (d.reply, partial(agent.client.reply, d.message), partial(agent.client.post_message, "ops")):
+            errors.append(pytest.raises(ClosedError, post, "no idea").type)
 
     with contextlib.suppress(SubscriptionReplacedError), agent:
         polls = fake.calls("History")
@@ -240,13 +268,13 @@ def test_stopping_ends_a_wait_and_voids_the_attempt_even_if_the_handler_catches_
         until(lambda: fake.calls("History") > polls)
         agent.stop() if ended_by == "stop" else fake.client().subscribe("ops")
         until(lambda: not agent.health().running, timeout=5)
-    assert (errors, contents(fake), fake.cursor()) == ([ClosedError] * 2, ["why?", "disk?"], 0)
+    assert (errors, contents(fake), fake.cursor()) == ([ClosedError] * 4, ["why?", "disk?"], 0)
 
 
 def test_a_handler_that_finishes_during_the_drain_still_answers(fake, agent):
     fake.delay("AgentPostMessage", 0.6)
     fake.client("dba").sync_topic_memberships(["ops"])
-    fake.delay("ListTopicParticipants", 0.6)
+    fake.delay("ListTopicParticipants", 1), fake.delay("BatchGetParticipants", 0.3)
     agent.on_message()(lambda d: agent.stop() or d.reply(f"read {len(d.context())}", delegate_to="dba"))
     (question,) = fake.backlog(1, content="why?")
     agent.run()
@@ -329,6 +357,24 @@ def test_max_age_does_not_count_the_wait_behind_a_full_schedule(fake):
     assert len(fresh) == 60
 
 
+def test_max_age_counts_an_outage_that_follows_a_full_schedule(fake):
+    agent, fresh = Agent(fake.client(), ["ops"], max_queued_bytes=20_000, reconnect=QUICK), []
+    agent.on_message("^stale", max_age=1)(fresh.append)
+    gate = Gate(agent)
+    with agent:
+        first, *_, last = (fake.server.say("ops", text) for text in ["slow"] + ["burst"] * 60)
+        until(lambda: agent.stats()["ops"].queued > 10 and first.age > 0.2)
+        gate.open()
+        fake.server.wait_until_processed("bot", last)
+        fake.down()
+        until(lambda: not agent.health().connected)
+        stale = fake.server.say("ops", "stale")
+        until(lambda: stale.age > 1.1)
+        fake.up()
+        fake.server.wait_until_processed("bot", stale)
+    assert fresh == []
+
+
 def test_replies_that_run_no_handler_do_not_count_as_a_loop(fake, agent):
     runs, other = [], fake.client("other")
     agent.on_message(include_agents=True, when=lambda d: d.message.content == "done")(runs.append)
@@ -381,6 +427,27 @@ def test_after_a_restore_every_new_message_is_handled(service, client):
         said += service.say(50)
         until(lambda: service.cursor() == 90)
     assert gate.runs == said
+
+
+def test_a_message_that_a_restore_removes_under_its_handler_is_dropped(service, client, caplog):
+    agent, runs, restored = Agent(client, ["ops"], reconnect=QUICK), [], threading.Event()
+
+    @agent.on_message()
+    def handle(d):
+        runs.append(d.message.content)
+        assert restored.wait(30)
+        d.reply("done")
+
+    (kept,) = service.say()
+    with agent:
+        service.say(content="removed")
+        until(lambda: runs)
+        service.down(), service.restore(kept), service.up()
+        (new,) = service.say(content="new")
+        until(lambda: agent.stats()["ops"].generation > 1)
+        restored.set()
+        until(lambda: service.cursor() > new)
+    assert runs == ["removed", "new"] and "no longer has" in caplog.text
 
 
 # Failures and hooks

@@ -2,15 +2,17 @@
 
 import asyncio
 import threading
+from contextlib import closing
 from types import SimpleNamespace
 
 import pytest
 
-from laichat_client import AuthorType, NotFoundError, PermissionDeniedError, ReplyDepthError, UnavailableError
+from laichat_client import AuthorType, Client, NotFoundError, PermissionDeniedError, ReplyDepthError, UnavailableError
 from laichat_client._client import Follower
 from laichat_client._client.replies import task_step
 from laichat_client._client.service import reply_key
 
+from .support.link import Link
 from .support.waiting import in_thread, take, until
 
 READS = ("History", "GetMessage", "BatchGetParticipants")
@@ -39,8 +41,18 @@ def test_a_reply_chain_takes_few_calls_however_far_apart_its_messages_are(fake, 
     chain, client = thread(fake, 10, between), fake.client()
     assert client.get_reply_chain(chain[-1]) == chain and sum(map(fake.calls, READS)) <= most_calls
     assert [message for message, _ in client.get_context(chain[-1].id, recent=0)] == chain
-    fake.fail("History", "PERMISSION_DENIED", count=100)
-    assert client.get_reply_chain(chain[-1]) == chain
+    for code in ("PERMISSION_DENIED", "INTERNAL"):
+        fake.fail("History", code)
+        assert client.get_reply_chain(chain[-1]) == chain
+
+
+def test_large_messages_near_a_thread_do_not_make_it_time_out_on_a_slow_link(fake):
+    fake.say(50, size=100_000)
+    chain = thread(fake, 4)
+    with closing(Link(fake.server.address, rate=200_000)) as link:
+        with Client(f"http://{link.address}", fake.token("bot"), timeout=4) as client:
+            assert client.get_reply_chain(chain[-1]) == chain
+            assert [message for message, _ in client.get_context(chain[-1], recent=2)] == chain
 
 
 def test_an_unknown_author_gets_a_stub(fake):
@@ -69,6 +81,14 @@ def test_which_replies_count(service, client):
     assert client.wait_for_reply(task, timeout=0, when=lambda reply: reply.content != "receipt").content == "answer"
     assert client.wait_for_reply(task, timeout=0.1, when=lambda reply: False) is None
     assert service.calls("Subscribe") == 0
+
+
+def test_replies_that_when_rejects_cost_no_call_each(fake):
+    client, expert = fake.client(), fake.client("expert")
+    question = client.post_message("ops", "anyone?")
+    for _ in range(30):
+        expert.post_message("ops", "receipt", reply_to=question)
+    assert client.wait_for_reply(question, timeout=0, when=lambda reply: False) is None and fake.calls("History") == 1
 
 
 def test_an_outage_neither_ends_the_wait_nor_looks_like_silence(service):

@@ -11,13 +11,13 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from itertools import chain
 
-from .._client import Service, calls_of_handler
-from .._subscription import Delivery, with_responder
+from .._client import Service, client_session
+from .._subscription import Delivery, Engine, with_responder
 from .._transport import checks, greenlets
 from .._transport.clock import monotonic
 from .._transport.retry import Backoff
 from .._transport.text import printable
-from ..errors import ClosedError, HandlerError, ReplyDepthError
+from ..errors import ChatError, ClosedError, HandlerError, NotFoundError, ReplyDepthError
 from ..models import AuthorType
 from . import event_loop
 from .directory import Directory
@@ -26,6 +26,8 @@ from .routing import Handlers, Kind, Route
 from .schedule import Job
 
 log = logging.getLogger("laichat_client.agent")
+
+_LOOKUP_TIMEOUT = 1.0  # Short, since stopping waits for it.
 
 
 @dataclass(frozen=True)
@@ -64,7 +66,7 @@ class Attempts:
 
     def _delivery(self, job: Job, attempt: Attempt, default_step: str) -> Delivery:
         calls = HandlerCalls(self._service, job.delivery.message, default_step, attempt)
-        calls_of_handler.set(calls)
+        client_session.set(calls.client_session)
         return with_responder(job.delivery, calls)
 
     def _route_and_handle(self, job: Job, attempt: Attempt) -> None:
@@ -100,7 +102,7 @@ class Attempts:
             return False
         message, answers = job.delivery.message, job.lane.answers
         if not answers.covers(message):
-            with HandlerCalls(self._service, message, "", attempt).session("") as service:
+            with HandlerCalls(self._service, message, "", attempt).patient_session() as service:
                 answers.look_up(message, service, self._directory.author_id)
         return message.id in answers.answered
 
@@ -148,6 +150,9 @@ class Attempts:
                 "%r will be retried until the outage ends",
             )
             return self._policy.backoff.delay(job.outages)
+        if self._is_gone(job):
+            _log(logging.WARNING, job, error, "dropped %r, which the service no longer has")
+            return None
         if job.error is not None:
             raise _handler_error(job, "on_error", error) from error
         job.failures += 1
@@ -159,6 +164,16 @@ class Attempts:
         _log(logging.ERROR, job, error, "gave up on %r; calling on_error")
         job.error = error
         return 0.0
+
+    def _is_gone(self, job: Job) -> bool:
+        """Whether a restore of the service's database has removed the message, so that nothing can answer it."""
+        if Engine.is_current(job.delivery):  # A restore ends the stream, and such a message is not replayed.
+            return False
+        try:
+            self._service.get_message(job.id, monotonic() + _LOOKUP_TIMEOUT)
+        except ChatError as error:
+            return isinstance(error, NotFoundError)
+        return False
 
     def _is_outage(self, error: BaseException, job: Job, attempt: Attempt) -> bool:
         if isinstance(error, self._policy.retry_on):
@@ -214,7 +229,10 @@ def _describe(error: Exception) -> str:
 def _log(level: int, job: Job, error: Exception, text: str) -> None:
     message, exc_info = job.delivery.message, (type(error), error, error.__traceback__)
     fields = {"topic": job.delivery.topic.slug, "sequence": message.sequence, "message_id": message.id}
-    log.log(level, text + ": %s", job.delivery, _describe(error), exc_info=exc_info, extra=fields)
+    if log.isEnabledFor(level):
+        record = log.makeRecord(log.name, level, __file__, 0, text + ": %s", (job.delivery, _describe(error)), exc_info)
+        vars(record).update(fields)  # extra= would raise if the application's record factory sets one of them.
+        log.handle(record)
 
 
 def _handler_error(job: Job, culprit: str, error: Exception) -> HandlerError:

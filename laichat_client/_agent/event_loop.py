@@ -37,7 +37,9 @@ def start(awaitable: Awaitable[object]) -> tuple[Future[None], Callable[[], obje
 
     async def run() -> None:
         try:
-            await awaitable
+            result = await awaitable
+            while asyncio.iscoroutine(result):  # As in `return d.aio.reply(...)`.
+                result = await result
         except BaseException as error:  # Left to asyncio, a SystemExit would stop the loop.
             outcome.set_exception(error)
         else:

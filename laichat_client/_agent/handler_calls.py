@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from functools import partial
 
 from .._client import DeliveryCalls, Service
@@ -44,7 +45,7 @@ class Attempt:
 
     void = False
     """Stopping has ended one of its waits, so whatever the handler does next does not count."""
-    failed = False
+    failed = over = False
     single_reply = False
     gave_up_on: ChatError | None = None
     cancel_task: Callable[[], object] | None = None
@@ -95,18 +96,28 @@ class HandlerCalls(DeliveryCalls):
             )
         return super().reply(content, step, delegate_to, timeout)
 
-    @contextlib.contextmanager
-    def session(self, name: str, timeout: float | None = None) -> Iterator[Service]:
-        if name and event_loop.is_current():
+    def session(self, name: str, timeout: float | None = None) -> AbstractContextManager[Service]:
+        if event_loop.is_current():
             raise RuntimeError(f"d.{name}() would block every async handler; use `await d.aio.{name}(...)`")
+        if timeout is None:
+            return self.patient_session(replying=name == "reply")
+        return self._session(self.service.interruptible(self.interrupt))
+
+    def patient_session(self, *, replying: bool = False) -> AbstractContextManager[Service]:
+        call = partial(self._call_until_answered, replying)
+        return self._session(self.service.through(call, self.interrupt, waits_out_outages=True))
+
+    def client_session(self, service: Service) -> AbstractContextManager[Service]:
+        if service is not self.service or self._attempt.over:  # A task that the handler has started may outlive it.
+            return contextlib.nullcontext(service)
+        return self._session(service.interruptible(self.interrupt))
+
+    @contextlib.contextmanager
+    def _session(self, service: Service) -> Iterator[Service]:
         if self._attempt.void:
             raise stopping()
         with self._attempt.waiting():
-            if timeout is None:
-                call = partial(self._call_until_answered, name == "reply")
-                yield self.service.through(call, self.interrupt, waits_out_outages=True)
-            else:
-                yield self.service.interruptible(self.interrupt)
+            yield service
 
     def interrupt(self) -> None:
         cancelled = self.cancelled and self.cancelled.is_set()

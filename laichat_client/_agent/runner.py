@@ -289,6 +289,7 @@ class Runner:
 
     def _settle(self, job: Job, attempt: Attempt, pause: float | None) -> None:
         self._at_work.remove(attempt)
+        attempt.over = True
         self._failed += attempt.failed
         if pause is None:
             self._processed += 1

@@ -161,6 +161,8 @@ class Schedule:
         dropped = [job for job in lane.jobs.values() if not job.started]
         for job in dropped:
             self._forget(job)
+        if not dropped:  # Nothing was waiting, so what comes now was held up by the outage alone.
+            lane.full_since = None
         arrivals = {job.id: job.arrived_at for job in dropped} | lane.first_arrivals
         lane.first_arrivals = dict(itertools.islice(arrivals.items(), MAX_JOBS))
         lane.lines = {job.conversation: deque([job]) for job in lane.jobs.values()}

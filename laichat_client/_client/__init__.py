@@ -1,7 +1,7 @@
 """The blocking facade, and the calls behind it: history, context, replies and participants."""
 
 from .client import Client, new_engine, open_engine, service_of, topic_list
-from .delivery_calls import DeliveryCalls, calls_of_handler
+from .delivery_calls import DeliveryCalls, client_session
 from .following import Follower
 from .service import Service
 
@@ -10,7 +10,7 @@ __all__ = [
     "DeliveryCalls",
     "Follower",
     "Service",
-    "calls_of_handler",
+    "client_session",
     "new_engine",
     "open_engine",
     "service_of",

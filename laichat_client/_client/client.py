@@ -36,7 +36,7 @@ from ..errors import (
 )
 from ..models import MembershipChange, Message, Participant, PostResult, Topic
 from . import context, replies
-from .delivery_calls import DeliveryCalls, service_for_waiting
+from .delivery_calls import DeliveryCalls, client_session
 from .service import INVESTIGATE, Service, check_reply_depth, not_found
 
 _RETRY = Backoff(initial=0.05, maximum=1.0)
@@ -225,7 +225,7 @@ class Client:
         replies.check_when(when)
         deadline = self._transport.deadline(checks.seconds("timeout", timeout))
         question = checks.message_or_id("the message", message)
-        with service_for_waiting(self._service) as service:
+        with client_session.get()(self._service) as service:
             return replies.wait_for_one(service, question, deadline, when)
 
     def post_message(
@@ -254,7 +254,8 @@ class Client:
         parent = None if reply_to is None else checks.message_or_id("reply_to", reply_to)
         parent_id = check_reply_depth(parent).id if isinstance(parent, Message) else parent
         try:
-            return self._service.post(topic, content, parent_id, delegate_to, delegation_kind, key, deadline)
+            with client_session.get()(self._service) as service:
+                return service.post(topic, content, parent_id, delegate_to, delegation_kind, key, deadline)
         except (FailedPreconditionError, InvalidArgumentError):
             if isinstance(parent, str):  # The status for a reply that is too deep is unspecified.
                 with contextlib.suppress(RpcError):
@@ -279,7 +280,8 @@ class Client:
         checks.text("content", content)
         checks.text("step", step)
         deadline = self._transport.deadline(timeout)
-        return self._service.reply(self._service.message(message, deadline), content, step, delegate_to, deadline)
+        with client_session.get()(self._service) as service:
+            return service.reply(service.message(message, deadline), content, step, delegate_to, deadline)
 
     # Participants
 

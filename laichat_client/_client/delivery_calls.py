@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import copy
-import math
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextvars import ContextVar
 
 from .._subscription import Target
@@ -80,7 +79,7 @@ class DeliveryCalls:
         return view
 
     def session(self, name: str, timeout: float | None = None) -> contextlib.AbstractContextManager[Service]:
-        """Return the service for the call of this name, if it is public. With a timeout, it raises in an outage."""
+        """Return the service for the call of this name. With a timeout, it raises in an outage."""
         service = self.service if self.cancelled is None else self.service.interruptible(self.interrupt)
         return contextlib.nullcontext(service)
 
@@ -103,10 +102,7 @@ class DeliveryCalls:
             raise
 
 
-calls_of_handler: ContextVar[DeliveryCalls | None] = ContextVar("laichat_calls_of_handler", default=None)
-
-
-def service_for_waiting(service: Service) -> contextlib.AbstractContextManager[Service]:
-    """In an agent's handler, the client's own long wait must end when the agent stops, as the delivery's do."""
-    calls = calls_of_handler.get()
-    return calls.session("", math.inf) if calls and calls.service is service else contextlib.nullcontext(service)
+client_session: ContextVar[Callable[[Service], contextlib.AbstractContextManager[Service]]] = ContextVar(
+    "laichat_client_session", default=contextlib.nullcontext
+)
+"""Wraps the client's own posts and waits. An agent sets it, so that in a handler they stop as the delivery's do."""

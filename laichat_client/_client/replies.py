@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TypeAlias, TypeVar
 
 from .._transport import checks
@@ -112,12 +112,18 @@ class _Waiter:
             min(question.sequence for question in questions),
         )
 
+        unfinished_poll: Iterator[Message] | None = None
+
         def next_reply() -> Message | None:
-            for reply in follower.poll():
+            """Return the current poll's next reply that counts, or ``None`` at its end."""
+            nonlocal unfinished_poll
+            poll, unfinished_poll = unfinished_poll or follower.poll(), None
+            for reply in poll:
                 question = unanswered.get(reply.reply_to_message_id or "")
                 if question and not reply.delegation:
                     task = question.delegation
                     if reply.author_id == task.target_author_id if task else reply.author_id != own_id:
+                        unfinished_poll = poll
                         return reply
             return None
 

@@ -57,7 +57,7 @@ _CHANNEL_OPTIONS: dict[str, Any] = {
 }
 _ERROR_CLASSES = {error.code: error for error in RpcError.__subclasses__()}
 _CLOSED_HERE = "the connection was closed"
-_INTERRUPT_INTERVAL = 0.25
+_INTERRUPT_INTERVAL = 0.75  # A stop must end a wait within a second, but should spare a call that is merely slow.
 
 
 @dataclass(eq=False, repr=False)

@@ -121,8 +121,8 @@ class Frontend:
 
         if not context.add_callback(close) or after_ready:
             close(after_ready)
+        quiet_until = monotonic() + self.slow_start  # Before the marker, which lets a test go on and change it.
         yield pb.DeliveryMessage(ready=True, subscription_id=feed.id).SerializeToString()
-        quiet_until = monotonic() + self.slow_start
         while not feed.ending and (left := quiet_until - monotonic()) > 0:
             feed.wake.wait(min(left, 0.05))
             feed.wake.clear()

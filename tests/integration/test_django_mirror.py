@@ -148,3 +148,31 @@ def test_the_orm_agent_stores_everything_through_a_database_restart(manage, fake
     poison = fake.server.say("ops", "todo: poison")
     assert fake.server.wait_for_reply(poison, timeout=15).content == "I could not note that."
     assert agent.stop() == 0
+
+
+ASYNC_AGENT = """
+from asgiref.sync import sync_to_async
+from django.db import OperationalError, close_old_connections
+from laichat_client import Agent, Client
+from mirror.models import Todo
+
+agent = Agent(Client.from_env(), ["ops"], retry_on=(OperationalError,))
+
+@agent.on_message()
+async def note(d):
+    await sync_to_async(close_old_connections)()
+    await Todo.objects.aget_or_create(message_id=d.message.id)
+
+agent.run()
+"""
+
+
+def test_an_async_handler_recovers_from_a_database_restart_as_the_manual_says(start, fake, database, postgres):
+    fake.server.rewind("bot", "ops")
+    environment = fake.environment(**database.environment)
+    agent = start(*MANAGE, "shell", "--command", f"exec({ASYNC_AGENT!r}, {{}})", env=environment)
+    for _ in range(2):
+        (sequence,) = fake.say()
+        agent.until(lambda sequence=sequence: fake.cursor() == sequence)
+        postgres.restart()
+    assert database.count("mirror_todo") == 2
