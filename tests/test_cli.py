@@ -311,6 +311,12 @@ def test_skip_acknowledges_the_first_waiting_message_and_no_other(service):
     assert service.cursor() == first and "replaces" in output(service, "skip", "--help")
 
 
+def test_skip_waits_for_a_server_that_is_slow_to_begin(fake):
+    (sequence,) = fake.backlog(1)
+    fake.server.delay_first_delivery(3)
+    assert output(fake, "skip", "ops", sequence) and fake.cursor() == sequence
+
+
 def test_the_sandbox_hosts_a_team_with_two_variables_each():
     with Child("-m", "laichat_client", "sandbox", "--agent", "ann", "--agent", "bob", env=clean_environment()) as child:
         exports = []

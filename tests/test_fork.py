@@ -149,10 +149,11 @@ print([d.message.sequence for d in next(sub.batches(4, max_wait=60))])
 
 
 @pytest.mark.parametrize("hook", ["prepare_for_fork", "close", "resume_after_fork"])
-@pytest.mark.parametrize("name, error", [("SIGINT", "KeyboardInterrupt"), ("SIGTERM", "SystemExit")])
-def test_a_signal_during_a_fork_is_raised_after_it_and_leaves_the_subscription_working(service, hook, name, error):
+@pytest.mark.parametrize(("name", "error"), [("SIGINT", "KeyboardInterrupt"), ("SIGTERM", "SystemExit")])
+def test_a_signal_during_a_fork_is_raised_after_it_and_costs_no_mark(service, hook, name, error):
+    service.backlog(1)
     source = f"""
-sub = client.subscribe("ops")
+sub = client.subscribe("ops"); d = sub.get()
 signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
 os.register_at_fork(after_in_parent=lambda: time.sleep(0.1))  # Another library's slow hook.
 def send_signal(frame, event, _):
@@ -163,7 +164,33 @@ try:
     print("the signal was lost")
 except {error}: pass
 client.post_message("ops", "afterwards")
-print(sub.get(10).message.content, sys.gettrace(), os.waitstatus_to_exitcode(os.wait()[1]))
+print(sub.get(10).message.content, sub.mark_processed(d), sys.gettrace(), os.waitstatus_to_exitcode(os.wait()[1]))
+forked(lambda: None)
+"""
+    status_of_child = 7 if hook == "resume_after_fork" else 1  # One that is born after the signal must not live on.
+    with forking(service, source) as child:
+        assert child.succeed(20) == f"afterwards True None {status_of_child}\n"
+
+
+def test_greenlets_may_run_commands_side_by_side_if_gevent_patched_after_the_imports(service):
+    source = f"""
+{GEVENT}
+import subprocess
+sub = client.subscribe("ops")
+runs = gevent.joinall([gevent.spawn(subprocess.run, "true", stderr=subprocess.DEVNULL) for _ in range(2)])
+print([run.value.returncode for run in runs], sub.stats().generation)
+"""
+    with forking(service, source, before="import warnings; warnings.filterwarnings('ignore', 'Monkey')") as child:
+        assert child.finish(20)[:2] == (0, "[0, 0] 1\n")
+
+
+def test_preexec_fn_makes_subprocess_close_the_stream_when_it_changes_the_group(service):
+    source = """
+import subprocess
+sub = client.subscribe("ops")
+subprocess.run("true", group=os.getgid(), preexec_fn=lambda: None, stderr=subprocess.DEVNULL, check=True)
+client.post_message("ops", "afterwards")
+print(sub.get(10).message.content, sub.stats().generation)
 """
     with forking(service, source) as child:
-        assert child.succeed(20) == "afterwards None 7\n"
+        assert child.finish(20)[:2] == (0, "afterwards 1\n") and service.calls("Subscribe") == 2

@@ -23,6 +23,8 @@ _DEFAULT_LIMIT = 20
 _POLL_INTERVAL = 0.5
 _SETTINGS = ("address", "insecure", "ca_file", "cert_file", "key_file", "timeout")
 
+_SKIP_WAIT = 5  # A server may take seconds to begin a replay.
+
 
 def connect(options: Namespace) -> Client:
     overrides = {name: getattr(options, name) for name in _SETTINGS if name in options}
@@ -108,9 +110,11 @@ def skip(options: Namespace) -> None:
         topic = client.get_topic(options.topic)
         message = find_message(client, topic, str(options.sequence))  # First, so that a typo replaces nobody.
         with client.subscribe(topic, max_queued=1) as sub:
-            first = next(sub.drain(), None)
+            first = next(sub.drain(_SKIP_WAIT), None)
             if first is None or first.message.id != message.id:
-                state = f"let the consumer handle #{first.message.sequence} first" if first else "there is none"
+                state = f"the server delivered none within {_SKIP_WAIT} s"
+                if first:
+                    state = f"let the consumer handle #{first.message.sequence} first"
                 raise ValueError(
                     f"#{message.sequence} is not the first unacknowledged message of {topic.slug!r}: {state}"
                 )

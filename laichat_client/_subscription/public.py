@@ -81,7 +81,8 @@ class _Deliveries:
         """Block until the server has confirmed all that can be acknowledged now. Not for signal handlers.
 
         Raises ``DeadlineExceededError`` after the timeout (by default the client's), and
-        ``UnavailableError`` if a stream ended before its marks were confirmed.
+        ``UnavailableError`` if a stream ended before its marks were confirmed. It does not wait
+        while a backfill has filled the queue, since no ACK can be sent until the backfill is read.
         """
         deadline = self._engine.transport.deadline(timeout)
         self._engine.await_flush(self._engine.request_flush(), deadline)

@@ -32,6 +32,7 @@ from .clock import monotonic
 
 _LONGEST_STEP = 2.0
 _POLL_INTERVAL = 0.0005
+_TRIES = 3
 
 
 class Closable(Protocol):
@@ -107,27 +108,27 @@ def running() -> list[StreamOwner]:
     return [owner for owner, pid in stream_owners.copy().items() if pid == os.getpid()]
 
 
-def _wait_for_turn() -> int:
+def _take_turn() -> None:
     me = threading.get_ident()
     while _forking.setdefault("thread", me) != me:
         time.sleep(_POLL_INTERVAL)
-    return me
+    _wait_until(lambda: not gate.queued)  # Otherwise forks in a row would starve the callers.
 
 
 def _pause_streams() -> None:
-    me = _wait_for_turn()
-    _wait_until(lambda: not gate.queued)  # Otherwise forks in a row would starve the callers.
     owners, deadline = running(), monotonic() + _LONGEST_STEP
     for owner in owners:
         owner.prepare_for_fork()
     for owner in owners:
         owner.pause_for_fork(deadline)
-    gate.closed_by = me
+
+
+def _close_gate() -> None:
+    gate.closed_by = _forking.get("thread")
     _wait_until(gate.is_empty)
 
 
 def _close_channels() -> None:
-    gate.closed_by = _wait_for_turn()
     for reference in connections.keyrefs():
         if (connection := reference()) and connections.get(connection) == os.getpid():
             connection.close()
@@ -142,41 +143,63 @@ def _resume_streams() -> None:
         _forking.clear()
 
 
-def _disown_streams() -> None:
+def _before() -> None:
+    if not _run_steps(_take_turn, _pause_streams, _close_gate, _close_channels):
+        _forking["failed"] = True
+
+
+def _after_in_parent() -> None:
+    _run_steps(_resume_streams)
+
+
+def _after_in_child() -> None:
+    if "failed" in _forking:  # The parent gets an error instead of this child's id, so it could never end it.
+        os._exit(1)
     gate.reset()
     _forking.clear()
     while stream_owners:
         stream_owners.popitem()[0].disown()
 
 
-def _run_steps(*steps: Callable[[], None]) -> None:
-    """Run every step, since Python forks whatever a hook raises. Raise any error where ``fork()`` returns."""
+def _run_steps(*steps: Callable[[], None]) -> bool:
+    """Finish the steps even if a signal handler raises, as Python forks in any case. Return whether none did."""
+    undisturbed = True
     for step in steps:
-        try:
-            step()
-        except BaseException as error:  # Usually a signal handler's, such as Ctrl-C.
-            _raise_in(inspect.stack(0)[1].frame, error)
+        for _ in range(_TRIES):
+            try:
+                step()
+                break
+            except BaseException as error:
+                undisturbed = False
+                _raise_in(inspect.stack(0)[2].frame, error)
+    return undisturbed
 
 
 def _raise_in(caller: FrameType, error: BaseException) -> None:
-    """Python discards what a hook raises. The caller's trace function runs after all libraries' hooks."""
-    parent = os.getpid()
+    """Raise an error where ``fork()`` returns, since Python discards what a hook raises.
+
+    The caller's trace function runs after all libraries' hooks. It replaces a debugger's.
+    """
 
     def trace(*_: object) -> None:
-        caller.f_trace, caller.f_trace_opcodes = None, False
-        sys.settrace(None)
-        if os.getpid() == parent:
-            raise error
+        caller.f_trace_opcodes = False
+        raise error  # This also ends the tracing.
 
     caller.f_trace, caller.f_trace_opcodes = trace, True
     sys.settrace(lambda *_: None)
 
 
+@functools.cache
+def register_before_hook() -> None:
+    """Call this as late as possible, because the last hook to be registered runs first.
+
+    Ours waits, and must not do so while another library's hook holds a lock: under gevent, the next
+    greenlet to fork would block the whole process on it.
+    """
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(before=_before)
+
+
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=functools.partial(_run_steps, _pause_streams, _close_channels),
-        after_in_parent=functools.partial(_run_steps, _resume_streams),
-        after_in_child=_disown_streams,
-    )
-    # Again, in case a signal cuts the first run short.
-    os.register_at_fork(after_in_parent=functools.partial(_run_steps, _resume_streams))
+    os.register_at_fork(after_in_parent=_after_in_parent, after_in_child=_after_in_child)
+    os.register_at_fork(after_in_parent=_after_in_parent)  # Again, in case a signal strikes as the first begins.

@@ -6,12 +6,14 @@ from django.core.management import BaseCommand
 from django.db import OperationalError, connection
 from django.db.models import Max
 
-from laichat_client import ALL_TOPICS, Client, ClosedError, DeadlineExceededError, Delivery, Topic, UnavailableError
+from laichat_client import ALL_TOPICS, Client, ClosedError, Delivery, RpcError, Topic
 
 from ...chat import get_client
 from ...models import Message
 
 log = logging.getLogger(__name__)
+
+OUTAGE_CODES = {"UNAVAILABLE", "DEADLINE_EXCEEDED", "RESOURCE_EXHAUSTED", "INTERNAL", "UNKNOWN", "CANCELLED"}
 
 
 def mirror(client: Client, topics=ALL_TOPICS, batch_size: int = 500) -> None:
@@ -57,7 +59,9 @@ class Command(BaseCommand):
             except ClosedError:
                 return
             # An open subscription waits out an outage of the chat by itself, but subscribing does not.
-            except (OperationalError, UnavailableError, DeadlineExceededError) as error:
+            except (OperationalError, RpcError) as error:
+                if isinstance(error, RpcError) and error.code not in OUTAGE_CODES:
+                    raise
                 log.warning("starting again in a second: %s", error)
                 connection.close()  # Outside a request, Django does not replace a broken connection.
                 time.sleep(1)
