@@ -7,6 +7,7 @@ whatever it has produced must keep loading.
 
 from __future__ import annotations
 
+import time
 from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import datetime, timedelta, timezone
@@ -265,8 +266,8 @@ class Message(_View):
     @property
     def age(self) -> float:
         """Seconds since ``created_at``, by this machine's clock. It is never negative, and is not stored."""
-        created_at = self.created_at
-        return max((datetime.now(timezone.utc) - created_at).total_seconds(), 0.0) if created_at else 0.0
+        stamp = self._pb.created_at
+        return max(time.time() - stamp.seconds - stamp.nanos * 1e-9, 0.0) if self._pb.HasField("created_at") else 0.0
 
 
 class Participant(_View):

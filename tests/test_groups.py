@@ -381,7 +381,8 @@ def test_a_batch_is_yielded_although_every_stream_ends_within_max_wait(service, 
 # Lag
 
 
-def test_lag_is_the_age_of_the_oldest_unmarked_message_also_in_an_outage(fake):
+@pytest.mark.parametrize("size", [1, 5000, 100_000])
+def test_lag_is_the_age_of_the_oldest_unmarked_message_also_in_an_outage(fake, size):
     sub = fake.client().subscribe("ops", reconnect=QUICK)
 
     def hours():
@@ -389,7 +390,7 @@ def test_lag_is_the_age_of_the_oldest_unmarked_message_also_in_an_outage(fake):
 
     assert sub.stats().lag == 0.0
     for age in (3, 2, 1):
-        fake.server.say("ops", "x", age=age * 3600)
+        fake.server.say("ops", "x" * size, age=age * 3600)
     until(lambda: sub.stats().queued == 3)
     assert hours() == 3
     first, second = take(sub, 2)

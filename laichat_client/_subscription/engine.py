@@ -26,7 +26,7 @@ from ..models import Message, Topic
 from .delivery import Delivery, Origin, Responder, origin_of, size_of
 from .driver import Driver
 from .events import Notice
-from .inbox import Feed, peek, posted_at
+from .inbox import Feed, oldest_posted_at, peek
 from .ledger import Ledger
 from .machine import FAILED_STREAMS_TO_WARN, Machine, Phase, Rules
 from .options import SubscriptionOptions
@@ -360,8 +360,7 @@ class Engine:
 def _stats(feed: Feed) -> SubscriptionStats:
     ledger = feed.ledger
     oldest = peek(feed.frames[0]) if feed.frames else None
-    times = [next(iter(entries.values()))[1] for entries in (ledger.unmarked, ledger.awaiting_replay) if entries]
-    oldest_posted_at = next(iter(times), posted_at(oldest) if oldest else 0.0)
+    posted_at = oldest_posted_at(feed)
     return SubscriptionStats(
         connected=ledger.live is not None,
         generation=ledger.generation,
@@ -370,5 +369,5 @@ def _stats(feed: Feed) -> SubscriptionStats:
         acked_sequence=ledger.server_cursor,
         blocking_sequence=next(iter(ledger.unmarked), oldest.sequence if oldest else None),
         last_error=feed.machine.last_error,
-        lag=max(time.time() - oldest_posted_at, 0.0) if oldest_posted_at else 0.0,
+        lag=max(time.time() - posted_at, 0.0) if posted_at else 0.0,
     )

@@ -29,6 +29,8 @@ from .ledger import Ledger
 from .machine import Machine
 
 _LARGE_FRAME_BYTES = 32 << 10
+# Reading a timestamp costs a backfill a tenth of its time, so the ledger keeps a small frame in its place.
+_KEPT_FRAME_BYTES = 1 << 10
 _BURST, _BURST_GAP = 3, 0.0002  # This many frames in a row, with no longer wait between them, are a burst.
 _BURST_PAUSE = 0.005  # A longer pause was no faster.
 
@@ -59,7 +61,15 @@ def peek(frame: bytes | _LargeFrame) -> pb.Message:
     return pb.Message()
 
 
-def posted_at(message: pb.Message) -> float:
+def oldest_posted_at(feed: Feed) -> float:
+    """Return when the oldest unmarked message that was received was posted, or 0.0 if there is none."""
+    for entries in (feed.ledger.unmarked, feed.ledger.awaiting_replay):
+        for _, posted in entries.values():
+            return posted if isinstance(posted, float) else _seconds(peek(posted))
+    return _seconds(peek(feed.frames[0])) if feed.frames else 0.0
+
+
+def _seconds(message: pb.Message) -> float:
     stamp = message.created_at
     return stamp.seconds + stamp.nanos * 1e-9
 
@@ -204,7 +214,7 @@ class Inbox(queue.Queue[Any]):
                 return None
             if sequence:  # A marker has none.
                 # Into the ledger before it leaves the queue: wherever Ctrl-C strikes, no ACK can pass it.
-                ledger.deliver(sequence, message.id, posted_at(message))
+                ledger.deliver(sequence, message.id, frame if size < _KEPT_FRAME_BYTES else _seconds(message))
             feed.bytes_out += size
             frames.popleft()
             self._streak += 1
@@ -269,7 +279,7 @@ class Inbox(queue.Queue[Any]):
     def drop(self, feed: Feed) -> None:
         """Discard the frames of a stream that has ended. The server will send them again."""
         if feed.frames and (oldest := peek(feed.frames[0])).sequence:
-            feed.ledger.awaiting_replay[oldest.sequence] = 0, posted_at(oldest)
+            feed.ledger.awaiting_replay[oldest.sequence] = 0, _seconds(oldest)
         # A new deque, since a signal handler may have interrupted a take from the old one.
         feed.accepting, feed.frames = False, deque()
         self.drops += 1

@@ -14,6 +14,8 @@ has, up to the **seam**, and ``catch_up`` drops those.
 
 from __future__ import annotations
 
+from typing import Any
+
 from .._transport.checks import MAX_SEQUENCE
 from .finished import UNFINISHED, Finished, fingerprint
 
@@ -25,9 +27,9 @@ class Ledger:
         """The generation whose marks count, or ``None`` between generations."""
         self.newest, self.newest_id = 0, ""
         """The last message that this generation handed out."""
-        self.unmarked: dict[int, tuple[int, float]] = {}
-        """For each unmarked sequence, the one before it, and when it was posted."""
-        self.awaiting_replay: dict[int, tuple[int, float]] = {}
+        self.unmarked: dict[int, tuple[int, Any]] = {}
+        """For each unmarked sequence, the one before it, and the inbox's record of when it was posted."""
+        self.awaiting_replay: dict[int, tuple[int, Any]] = {}
         """The same for earlier streams, until the next one delivers. It keeps the lag through an outage."""
 
         self.server_cursor = 0
@@ -108,13 +110,13 @@ class Ledger:
 
     # Messages
 
-    def deliver(self, sequence: int, message_id: str, posted_at: float) -> None:
+    def deliver(self, sequence: int, message_id: str, posted: object) -> None:
         if sequence > self.newest:
-            self.unmarked[sequence] = self.newest, posted_at
+            self.unmarked[sequence] = self.newest, posted
             self.newest, self.newest_id = sequence, message_id
         else:
             # The proto promises ascending order. If a server breaks it, no further ACK may pass this message.
-            self.unmarked = dict(sorted({sequence: (0, posted_at), **self.unmarked}.items()))
+            self.unmarked = dict(sorted({sequence: (0, posted), **self.unmarked}.items()))
         if self.finished:
             self.finished.unpacked[sequence] = message_id
             self.unconfirmed_ack = 0  # The replay has reached the application, so flush must not wait for more of it.

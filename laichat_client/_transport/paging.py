@@ -7,8 +7,8 @@ as part of a page keeps the whole page in memory.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from itertools import chain, islice, takewhile
-from typing import TypeAlias
+from itertools import islice, takewhile
+from typing import NamedTuple, TypeAlias
 
 from google.protobuf.message import DecodeError
 
@@ -24,11 +24,16 @@ DECODE_ERRORS = (DecodeError, UnicodeDecodeError)
 
 # The server caps this. Its largest page reads twice as fast as its default one.
 _PAGE_SIZE = 1000
-_PAGE_BYTES = 2 << 20  # Pages of 16 MiB are read half as fast.
+_PAGE_BYTES = 4 << 20  # Larger pages are hardly faster, and take too long on a slow link.
 _LARGE_MESSAGE_BYTES = 1 << 20
 _GROWTH = 8
 
 Fetch: TypeAlias = Callable[[pb.HistoryRequest], pb.RawHistoryResponse]
+
+
+class Page(NamedTuple):
+    messages: list[bytes]
+    has_more: bool
 
 
 def garbled() -> RpcError:
@@ -40,6 +45,14 @@ def decode_message(data: bytes) -> Message:
         return Message(pb.Message.FromString(data))
     except DECODE_ERRORS:
         raise garbled() from None
+
+
+def _messages(pages: Iterator[Page]) -> Iterator[Message]:
+    for page in pages:
+        try:
+            yield from map(Message, map(pb.Message.FromString, page.messages))
+        except DECODE_ERRORS:
+            raise garbled() from None
 
 
 def newest_sequence(call: Call, topic_id: str, deadline: float) -> int:
@@ -58,7 +71,7 @@ def walk(
         pages = _pages(fetch, topic_id, "before_sequence", before, limit)
     else:
         pages = pages_after(fetch, topic_id, after, limit)
-    messages: Iterator[Message] = map(decode_message, chain.from_iterable(page.messages for page in pages))
+    messages = _messages(pages)
     if after is not None and before < MAX_SEQUENCE:
         messages = takewhile(lambda message: message.sequence < before, messages)
     return messages if limit == MAX_SEQUENCE else islice(messages, limit)
@@ -66,18 +79,23 @@ def walk(
 
 def pages_after(
     fetch: Fetch, topic_id: str, after: int, limit: int = MAX_SEQUENCE, *, page_bytes: int | None = None
-) -> Iterator[pb.RawHistoryResponse]:
+) -> Iterator[Page]:
     """Yield the pages that follow a sequence, oldest first. With ``page_bytes``, none is much larger than that."""
     if after == 0:
         # No bound says "from the start", so the one message that could have sequence 1 is fetched apart.
         for page in _pages(fetch, topic_id, "before_sequence", 2, 1):
-            yield pb.RawHistoryResponse(messages=page.messages, has_more=True)
+            yield Page(page.messages, has_more=True)
     yield from _pages(fetch, topic_id, "after_sequence", after or 1, limit, page_bytes)
+
+
+def _page(response: pb.RawHistoryResponse) -> Page:
+    """Protobuf copies the bytes at each access, so take them out once."""
+    return Page(response.messages[:], response.has_more)
 
 
 def _pages(
     fetch: Fetch, topic_id: str, bound: str, position: int, wanted: int, page_bytes: int | None = None
-) -> Iterator[pb.RawHistoryResponse]:
+) -> Iterator[Page]:
     """History limits a page by its count alone, so each page's bytes set the count of the next."""
     budget = min(page_bytes or _PAGE_BYTES, _PAGE_BYTES)
     size = _PAGE_SIZE if page_bytes is None else max(budget // _LARGE_MESSAGE_BYTES, 1)
@@ -85,15 +103,15 @@ def _pages(
         request = pb.HistoryRequest(topic_id=topic_id, limit=min(size, wanted, _PAGE_SIZE))
         setattr(request, bound, position)
         try:
-            page = fetch(request)
+            page = _page(fetch(request))
         except MessageTooLargeError:
             if request.limit == 1:
                 raise
             size = max(request.limit // 4, 1)
             continue
-        fitting = max(budget * len(page.messages) // (page.ByteSize() + 1), 1)
+        fitting = max(budget * len(page.messages) // (sum(map(len, page.messages)) + 1), 1)
         if page_bytes and len(page.messages) > 2 * fitting:
-            page = pb.RawHistoryResponse(messages=page.messages[:fitting], has_more=True)
+            page = Page(page.messages[:fitting], has_more=True)
         yield page
         if not page.has_more:
             return
