@@ -57,6 +57,7 @@ def sequences(deliveries):
 def clean_environment(**settings):
     """The environment for a child: none of the developer's own settings, and no proxy."""
     kept = {k: v for k, v in os.environ.items() if not k.startswith("LAICHAT_") and not k.lower().endswith("_proxy")}
+    kept.pop("PYTHONDONTWRITEBYTECODE", None)  # Compiling the SDK anew would take most of each child's time.
     return {**kept, "PYTHONUNBUFFERED": "1", **{name: str(value) for name, value in settings.items()}}
 
 
