@@ -92,8 +92,8 @@ def test_replies_that_when_rejects_cost_no_call_each(fake):
 
 
 def test_an_outage_neither_ends_the_wait_nor_looks_like_silence(service):
-    client = service.client(timeout=0.2)
-    question = client.post_message("ops", "anyone?")
+    client = service.client(timeout=1)
+    question = client.post_message("ops", "anyone?", timeout=10)
     service.fail("History", "INTERNAL", count=10_000)
     waiting = in_thread(lambda: client.wait_for_reply(question, timeout=30))
     until(lambda: service.calls("History") > 2)

@@ -29,6 +29,7 @@ class Link:
 
     def reset(self):
         with self._lock:
+            self._frozen |= self._sockets  # A relay that is slow to wake must not carry one more call.
             for end in self._sockets:
                 with contextlib.suppress(OSError):
                     end.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
