@@ -3,7 +3,7 @@ PYTHON ?= python3
 PEER ?= ../shared/peer
 BIN := .venv/bin
 # Most tests wait for timers, so more workers than cores pay off.
-PYTEST := -m pytest -q -n 4
+PYTEST := -m pytest -q -n 6 --dist worksteal
 LOWEST := $(shell sed -n '/^install_requires/,/^$$/s/>=\([0-9.]*\).*/==\1/p' setup.cfg)
 
 .PHONY: demo team test lint protos versions interop integration docs package soak bench

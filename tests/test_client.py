@@ -137,10 +137,10 @@ def test_a_failed_post_carries_its_key(service, client):
 
 
 def test_one_timeout_covers_all_steps_of_a_call(service):
-    service.delay("GetTopic", 0.4)
-    service.delay("AgentPostMessage", 0.4)
+    service.delay("GetTopic", 0.8)
+    service.delay("AgentPostMessage", 0.8)
     with pytest.raises(DeadlineExceededError):
-        service.client(timeout=0.6).post_message("ops", "hello")
+        service.client(timeout=1).post_message("ops", "hello")
     assert service.client(timeout=0.1).post_message("ops", "hello", timeout=float("inf")).message.content == "hello"
 
 

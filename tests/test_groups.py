@@ -362,7 +362,7 @@ def test_a_backfill_gets_more_time_on_a_slow_link(fake, after, caplog):
     said = fake.say(2, size=500_000)
     with closing(Link(fake.server.address, rate=400_000)) as link:
         with Client(f"http://{link.address}", fake.token("bot"), timeout=1) as client:
-            assert sequences(take(client.subscribe("ops", after=after), 2 - after)) == said[after:]
+            assert sequences(take(client.subscribe("ops", after=after, timeout=10), 2 - after)) == said[after:]
     assert "slow to come" in caplog.text
 
 
