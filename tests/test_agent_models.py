@@ -281,6 +281,14 @@ def test_a_handler_that_finishes_during_the_drain_still_answers(fake, agent):
     assert contents(fake) == ["why?", "read 1"] and fake.cursor() == question
 
 
+def test_the_clients_post_in_a_handler_is_retried_during_the_drain(fake, agent):
+    fake.fail("AgentPostMessage", "UNAVAILABLE")
+    agent.on_message()(lambda d: agent.stop() or agent.client.reply(d.message, "paid for"))
+    (question,) = fake.backlog(1, content="why?")
+    agent.run()
+    assert contents(fake) == ["why?", "paid for"] and fake.cursor() == question
+
+
 # Messages that need no run
 
 
@@ -358,21 +366,39 @@ def test_max_age_does_not_count_the_wait_behind_a_full_schedule(fake):
 
 
 def test_max_age_counts_an_outage_that_follows_a_full_schedule(fake):
-    agent, fresh = Agent(fake.client(), ["ops"], max_queued_bytes=20_000, reconnect=QUICK), []
+    agent, fresh = Agent(fake.client(), ["ops"], workers=2, max_queued_bytes=20_000, reconnect=QUICK), []
+    long_job = threading.Event()
     agent.on_message("^stale", max_age=1)(fresh.append)
+    agent.on_message("^long")(lambda d: long_job.wait(30))
     gate = Gate(agent)
     with agent:
-        first, *_, last = (fake.server.say("ops", text) for text in ["slow"] + ["burst"] * 60)
+        first, *_ = (fake.server.say("ops", text) for text in ["long", "slow"] + ["burst"] * 60)
         until(lambda: agent.stats()["ops"].queued > 10 and first.age > 0.2)
         gate.open()
-        fake.server.wait_until_processed("bot", last)
+        until(lambda: agent.health().processed == 61)
+        fake.say()
+        until(lambda: agent.health().processed == 62)
         fake.down()
-        until(lambda: not agent.health().connected)
         stale = fake.server.say("ops", "stale")
         until(lambda: stale.age > 1.1)
         fake.up()
-        fake.server.wait_until_processed("bot", stale)
+        until(lambda: agent.health().processed == 63)
+        long_job.set()
     assert fresh == []
+
+
+def test_max_age_does_not_count_the_wait_behind_a_large_message_across_a_reconnect(fake):
+    agent, fresh = Agent(fake.client(), ["ops"], max_queued_bytes=2000, reconnect=QUICK), []
+    agent.on_message("^waited", max_age=1)(fresh.append)
+    gate = Gate(agent)
+    with agent:
+        _, waiting = (fake.server.say("ops", text) for text in ("slow", "waited"))
+        until(lambda: waiting.age > 1.1)
+        fake.end_streams()
+        until(lambda: agent.stats()["ops"].generation == 2)
+        gate.open()
+        fake.server.wait_until_processed("bot", waiting)
+    assert len(fresh) == 1
 
 
 def test_replies_that_run_no_handler_do_not_count_as_a_loop(fake, agent):
@@ -429,8 +455,9 @@ def test_after_a_restore_every_new_message_is_handled(service, client):
     assert gate.runs == said
 
 
-def test_a_message_that_a_restore_removes_under_its_handler_is_dropped(service, client, caplog):
-    agent, runs, restored = Agent(client, ["ops"], reconnect=QUICK), [], threading.Event()
+@pytest.mark.parametrize("failed_lookups", [0, 1])
+def test_a_message_that_a_restore_removes_under_its_handler_is_dropped(service, client, caplog, failed_lookups):
+    agent, runs, restored = Agent(client, ["ops"], attempts=1, retry=QUICK, reconnect=QUICK), [], threading.Event()
 
     @agent.on_message()
     def handle(d):
@@ -445,9 +472,11 @@ def test_a_message_that_a_restore_removes_under_its_handler_is_dropped(service, 
         service.down(), service.restore(kept), service.up()
         (new,) = service.say(content="new")
         until(lambda: agent.stats()["ops"].generation > 1)
+        if failed_lookups:
+            service.fail("GetMessage", "INTERNAL")
         restored.set()
         until(lambda: service.cursor() > new)
-    assert runs == ["removed", "new"] and "no longer has" in caplog.text
+    assert runs == ["removed"] * (1 + failed_lookups) + ["new"] and "no longer has" in caplog.text
 
 
 # Failures and hooks

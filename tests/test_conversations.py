@@ -50,7 +50,7 @@ def test_large_messages_near_a_thread_do_not_make_it_time_out_on_a_slow_link(fak
     fake.say(50, size=100_000)
     chain = thread(fake, 4)
     with closing(Link(fake.server.address, rate=200_000)) as link:
-        with Client(f"http://{link.address}", fake.token("bot"), timeout=4) as client:
+        with Client(f"http://{link.address}", fake.token("bot"), timeout=3) as client:
             assert client.get_reply_chain(chain[-1]) == chain
             assert [message for message, _ in client.get_context(chain[-1], recent=2)] == chain
 
@@ -89,6 +89,19 @@ def test_replies_that_when_rejects_cost_no_call_each(fake):
     for _ in range(30):
         expert.post_message("ops", "receipt", reply_to=question)
     assert client.wait_for_reply(question, timeout=0, when=lambda reply: False) is None and fake.calls("History") == 1
+
+
+def test_an_answer_that_comes_while_when_runs_past_the_timeout_counts(fake):
+    client, expert = fake.client(), fake.client("expert")
+    question = client.post_message("ops", "anyone?")
+    expert.reply(question, "receipt", step="receipt")
+
+    def is_answer(reply):
+        answer = expert.reply(question, "answer").message
+        until(lambda: answer.age > 1)
+        return reply == answer
+
+    assert client.wait_for_reply(question, timeout=1, when=is_answer).content == "answer"
 
 
 def test_an_outage_neither_ends_the_wait_nor_looks_like_silence(service):

@@ -194,3 +194,16 @@ print(sub.get(10).message.content, sub.stats().generation)
 """
     with forking(service, source) as child:
         assert child.finish(20)[:2] == (0, "afterwards 1\n") and service.calls("Subscribe") == 2
+
+
+def test_the_applications_own_hook_may_wait_for_a_thread_that_makes_a_call(service):
+    source = """
+lock, holding, forking = threading.Lock(), threading.Event(), threading.Event()
+os.register_at_fork(before=lambda: (forking.set(), lock.acquire()), after_in_parent=lock.release)
+client = Client.from_env()
+def call():
+    with lock: holding.set(), forking.wait(), print(len(client.list_topics()))
+threading.Thread(target=call).start(), holding.wait(), forked(lambda: os._exit(0))
+"""
+    with forking(service, source) as child:
+        assert child.succeed(20) == "1\n"

@@ -109,7 +109,8 @@ for d in sub:
             until(lambda last=last: service.cursor() == last)
         grown = growth(child)
     print(f"growth over {messages} messages and {reconnects} reconnects: {grown}")
-    assert grown["MiB"] < 5 and grown["threads"] == 0 and grown["descriptors"] <= 2 and grown["native"] <= 4
+    # A call in flight has a thread of its own. A leak would be one for each reconnect.
+    assert grown["MiB"] < 5 and grown["threads"] <= 2 and grown["descriptors"] <= 2 and grown["native"] <= 4
 
 
 def test_refused_streams_leave_no_socket_behind(service):

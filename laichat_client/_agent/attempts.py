@@ -17,7 +17,7 @@ from .._transport import checks, greenlets
 from .._transport.clock import monotonic
 from .._transport.retry import Backoff
 from .._transport.text import printable
-from ..errors import ChatError, ClosedError, HandlerError, NotFoundError, ReplyDepthError
+from ..errors import ChatError, ClosedError, HandlerError, NotFoundError, ReplyDepthError, RpcError
 from ..models import AuthorType
 from . import event_loop
 from .directory import Directory
@@ -26,8 +26,6 @@ from .routing import Handlers, Kind, Route
 from .schedule import Job
 
 log = logging.getLogger("laichat_client.agent")
-
-_LOOKUP_TIMEOUT = 1.0  # Short, since stopping waits for it.
 
 
 @dataclass(frozen=True)
@@ -141,7 +139,15 @@ class Attempts:
             return None
         attempt.failed = True
         # A client that is closed under a handler is not the message's fault either.
-        if self._service.transport.closed or any(self._is_outage(cause, job, attempt) for cause in _causes(error)):
+        causes = list(_causes(error))
+        outage = self._service.transport.closed or any(self._is_outage(cause, job, attempt) for cause in causes)
+        lookup_error = None if outage else self._look_up_after_refusal(job, causes)
+        if isinstance(lookup_error, NotFoundError):
+            _log(logging.WARNING, job, error, "dropped %r, which the service no longer has")
+            return None
+        if isinstance(lookup_error, ClosedError):
+            return 0.0
+        if outage or (lookup_error and self._is_outage(lookup_error, job, attempt)):
             job.outages += 1
             _log(
                 logging.WARNING if job.outages == 1 else logging.INFO,
@@ -150,9 +156,6 @@ class Attempts:
                 "%r will be retried until the outage ends",
             )
             return self._policy.backoff.delay(job.outages)
-        if self._is_gone(job):
-            _log(logging.WARNING, job, error, "dropped %r, which the service no longer has")
-            return None
         if job.error is not None:
             raise _handler_error(job, "on_error", error) from error
         job.failures += 1
@@ -165,15 +168,15 @@ class Attempts:
         job.error = error
         return 0.0
 
-    def _is_gone(self, job: Job) -> bool:
-        """Whether a restore of the service's database has removed the message, so that nothing can answer it."""
-        if Engine.is_current(job.delivery):  # A restore ends the stream, and such a message is not replayed.
-            return False
-        try:
-            self._service.get_message(job.id, monotonic() + _LOOKUP_TIMEOUT)
-        except ChatError as error:
-            return isinstance(error, NotFoundError)
-        return False
+    def _look_up_after_refusal(self, job: Job, causes: list[BaseException]) -> ChatError | None:
+        """Ask whether a restore of the database has removed the message, and return the lookup's error."""
+        # A restore ends the stream, and a message that it has removed is not replayed.
+        if not Engine.is_current(job.delivery) and any(isinstance(cause, RpcError) for cause in causes):
+            try:
+                self._directory.service.get_message(job.id, self._service.transport.deadline(None))
+            except ChatError as error:
+                return error
+        return None
 
     def _is_outage(self, error: BaseException, job: Job, attempt: Attempt) -> bool:
         if isinstance(error, self._policy.retry_on):

@@ -31,7 +31,8 @@ class Directory:
     """Any thread may use it. A lookup that fails raises, so that no message is misrouted."""
 
     def __init__(self, service: Service) -> None:
-        self._service = service
+        self.service = service
+        """A stop interrupts its calls."""
         self._names_read_at = monotonic()
         self._me = service.me(service.transport.deadline(None))
         self.author_id = self._me.author_id
@@ -62,7 +63,7 @@ class Directory:
         time.sleep(max(self._names_read_at + _NAME_LOOKUP_SPACING - monotonic(), 0))
         asked_at = monotonic()
         try:
-            self._me = self._service.me(self._service.transport.deadline(None))
+            self._me = self.service.me(self.service.transport.deadline(None))
         except ChatError as error:
             self._names_failure, self._names_failed_at = error, monotonic()
             raise
@@ -79,7 +80,7 @@ class Directory:
 
     def own_parent(self, message: Message) -> Parent | None:
         """Return the message's parent, if the agent wrote it."""
-        parent_id, service = message.reply_to_message_id, self._service
+        parent_id, service = message.reply_to_message_id, self.service
         if parent_id is None:
             return None
         try:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from functools import partial
@@ -85,6 +86,7 @@ class HandlerCalls(DeliveryCalls):
     def __init__(self, service: Service, message: Message, default_step: str, attempt: Attempt) -> None:
         super().__init__(service, message, default_step)
         self._attempt = attempt
+        self._pid = os.getpid()
 
     def reply(
         self, content: str, step: str | None, delegate_to: ParticipantLike | None, timeout: float | None
@@ -108,7 +110,8 @@ class HandlerCalls(DeliveryCalls):
         return self._session(self.service.through(call, self.interrupt, waits_out_outages=True))
 
     def client_session(self, service: Service) -> AbstractContextManager[Service]:
-        if service is not self.service or self._attempt.over:  # A task that the handler has started may outlive it.
+        # The handler's tasks and forked children inherit its context, and may outlive it.
+        if service is not self.service or self._attempt.over or os.getpid() != self._pid:
             return contextlib.nullcontext(service)
         return self._session(service.interruptible(self.interrupt))
 

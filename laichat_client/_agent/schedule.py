@@ -64,6 +64,8 @@ class Lane:
     """When dropped jobs arrived, so that a reconnect does not make them too old for ``max_age``."""
     full_since: float | None = None
     """When its messages began to wait outside the schedule."""
+    caught_up: bool = True
+    """Whether its latest message left room, and none waiting."""
     answers: Answers = field(default_factory=Answers)
 
     @property
@@ -105,6 +107,7 @@ class Schedule:
         lane.jobs[message_id] = job
         lane.size += size
         self._size += size
+        lane.caught_up = not lane.feed.frames and not self.is_full(lane)
         if line := lane.lines.get(conversation):
             line.append(job)
         else:
@@ -161,7 +164,7 @@ class Schedule:
         dropped = [job for job in lane.jobs.values() if not job.started]
         for job in dropped:
             self._forget(job)
-        if not dropped:  # Nothing was waiting, so what comes now was held up by the outage alone.
+        if lane.caught_up:  # What comes now was held up by the outage alone.
             lane.full_since = None
         arrivals = {job.id: job.arrived_at for job in dropped} | lane.first_arrivals
         lane.first_arrivals = dict(itertools.islice(arrivals.items(), MAX_JOBS))

@@ -254,8 +254,8 @@ class Client:
         parent = None if reply_to is None else checks.message_or_id("reply_to", reply_to)
         parent_id = check_reply_depth(parent).id if isinstance(parent, Message) else parent
         try:
-            with client_session.get()(self._service) as service:
-                return service.post(topic, content, parent_id, delegate_to, delegation_kind, key, deadline)
+            with client_session.get()(self._service):
+                return self._service.post(topic, content, parent_id, delegate_to, delegation_kind, key, deadline)
         except (FailedPreconditionError, InvalidArgumentError):
             if isinstance(parent, str):  # The status for a reply that is too deep is unspecified.
                 with contextlib.suppress(RpcError):
@@ -280,8 +280,8 @@ class Client:
         checks.text("content", content)
         checks.text("step", step)
         deadline = self._transport.deadline(timeout)
-        with client_session.get()(self._service) as service:
-            return service.reply(service.message(message, deadline), content, step, delegate_to, deadline)
+        with client_session.get()(self._service):
+            return self._service.reply(self._service.message(message, deadline), content, step, delegate_to, deadline)
 
     # Participants
 

@@ -105,4 +105,7 @@ class DeliveryCalls:
 client_session: ContextVar[Callable[[Service], contextlib.AbstractContextManager[Service]]] = ContextVar(
     "laichat_client_session", default=contextlib.nullcontext
 )
-"""Wraps the client's own posts and waits. An agent sets it, so that in a handler they stop as the delivery's do."""
+"""Wraps the client's own posts and waits. In an agent's handler, it refuses them once the attempt is void.
+
+It gives a service that a stop interrupts. Posts do not use that one, since they may carry paid work.
+"""

@@ -113,10 +113,13 @@ class _Waiter:
         )
 
         unfinished_poll: Iterator[Message] | None = None
+        polled_at = 0.0
 
         def next_reply() -> Message | None:
             """Return the current poll's next reply that counts, or ``None`` at its end."""
-            nonlocal unfinished_poll
+            nonlocal unfinished_poll, polled_at
+            if unfinished_poll is None:
+                polled_at = monotonic()
             poll, unfinished_poll = unfinished_poll or follower.poll(), None
             for reply in poll:
                 question = unanswered.get(reply.reply_to_message_id or "")
@@ -131,7 +134,7 @@ class _Waiter:
             if reply := self.persist(next_reply):
                 if when is None or checks.decision(when(reply)):
                     answers[unanswered.pop(reply.reply_to_message_id or "").id] = reply
-            elif monotonic() >= self._deadline:
+            elif polled_at >= self._deadline:  # Not the time now: an answer may have come while `when` ran.
                 break
             else:
                 _pause(service, self._began, self._deadline)

@@ -61,7 +61,6 @@ class Transport:
     """What a client and its subscriptions know about reaching the server. Any thread may use it."""
 
     def __init__(self, endpoint: Endpoint, timeout: float, backoff: Backoff) -> None:
-        fork.register_before_hook()
         self.endpoint = endpoint
         self.timeout = timeout
         self.backoff = backoff

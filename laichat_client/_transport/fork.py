@@ -16,6 +16,7 @@ the whole process if gevent patched it later.
 from __future__ import annotations
 
 import functools
+import importlib
 import inspect
 import os
 import sys
@@ -189,17 +190,10 @@ def _raise_in(caller: FrameType, error: BaseException) -> None:
     sys.settrace(lambda *_: None)
 
 
-@functools.cache
-def register_before_hook() -> None:
-    """Call this as late as possible, because the last hook to be registered runs first.
-
-    Ours waits, and must not do so while another library's hook holds a lock: under gevent, the next
-    greenlet to fork would block the whole process on it.
-    """
-    if hasattr(os, "register_at_fork"):
-        os.register_at_fork(before=_before)
-
-
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_parent=_after_in_parent, after_in_child=_after_in_child)
+    # The last hook to be registered runs first. These two modules' hooks take locks, and ours must not wait
+    # while those are held: under gevent, the next greenlet to fork would block the whole process.
+    for module in ("logging", "concurrent.futures.thread"):
+        importlib.import_module(module)
+    os.register_at_fork(before=_before, after_in_parent=_after_in_parent, after_in_child=_after_in_child)
     os.register_at_fork(after_in_parent=_after_in_parent)  # Again, in case a signal strikes as the first begins.
