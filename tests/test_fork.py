@@ -207,3 +207,13 @@ threading.Thread(target=call).start(), holding.wait(), forked(lambda: os._exit(0
 """
     with forking(service, source) as child:
         assert child.succeed(20) == "1\n"
+
+
+def test_grpcs_restarted_threads_abort_no_command(service):
+    source = """
+import subprocess
+client.list_topics()
+print({subprocess.run("true", preexec_fn=lambda: None).returncode for _ in range(200)})
+"""
+    with forking(service, source) as child:
+        assert child.succeed() == "{0}\n"

@@ -30,6 +30,7 @@ from typing import Protocol
 import grpc
 
 from .clock import monotonic
+from .native_threads import wait_for_sleeping_threads
 
 _LONGEST_STEP = 2.0
 _POLL_INTERVAL = 0.0005
@@ -160,6 +161,8 @@ def _after_in_child() -> None:
     _forking.clear()
     while stream_owners:
         stream_owners.popitem()[0].disown()
+    if keep_grpc_running.cache_info().currsize:
+        wait_for_sleeping_threads()
 
 
 def _run_steps(*steps: Callable[[], None]) -> bool:

@@ -1,0 +1,29 @@
+"""Keep gRPC from aborting a forked child that is about to run a command.
+
+gRPC restarts its threads in the child. ``subprocess`` then closes the child's descriptors, and a poller
+that has not begun to wait on its own aborts the process, about once in 70 forks.
+"""
+
+import contextlib
+import os
+
+from .clock import monotonic
+
+_LONGEST_WAIT = 0.2
+
+
+def wait_for_sleeping_threads() -> None:
+    """Return once no other thread of the process is running."""
+    deadline = monotonic() + _LONGEST_WAIT
+    with contextlib.suppress(OSError):  # Only Linux has /proc, and that poller.
+        # Look twice, since one thread may wake another while the list is read.
+        while monotonic() < deadline and any(_count_running() > 1 for _ in range(2)):
+            os.sched_yield()  # Under gevent, sleeping would let the parent's greenlets run.
+
+
+def _count_running() -> int:
+    count = 0
+    for thread in os.listdir("/proc/self/task"):
+        with open(f"/proc/self/task/{thread}/stat", "rb") as stat:
+            count += not stat.read().rpartition(b") ")[2].startswith(b"S")
+    return count
