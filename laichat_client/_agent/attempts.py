@@ -138,8 +138,8 @@ class Attempts:
             _log(logging.WARNING, job, error, "left %r unanswered")
             return None
         attempt.failed = True
-        # A client that is closed under a handler is not the message's fault either.
         causes = list(_causes(error))
+        # A client that is closed under a handler is not the message's fault either.
         outage = self._service.transport.closed or any(self._is_outage(cause, job, attempt) for cause in causes)
         lookup_error = None if outage else self._look_up_after_refusal(job, causes)
         if isinstance(lookup_error, NotFoundError):
@@ -173,7 +173,7 @@ class Attempts:
         # A restore ends the stream, and a message that it has removed is not replayed.
         if not Engine.is_current(job.delivery) and any(isinstance(cause, RpcError) for cause in causes):
             try:
-                self._directory.service.get_message(job.id, self._service.transport.deadline(None))
+                self._directory.fetch(job.id)
             except ChatError as error:
                 return error
         return None

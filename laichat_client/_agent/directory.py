@@ -31,8 +31,7 @@ class Directory:
     """Any thread may use it. A lookup that fails raises, so that no message is misrouted."""
 
     def __init__(self, service: Service) -> None:
-        self.service = service
-        """A stop interrupts its calls."""
+        self._service = service
         self._names_read_at = monotonic()
         self._me = service.me(service.transport.deadline(None))
         self.author_id = self._me.author_id
@@ -63,7 +62,7 @@ class Directory:
         time.sleep(max(self._names_read_at + _NAME_LOOKUP_SPACING - monotonic(), 0))
         asked_at = monotonic()
         try:
-            self._me = self.service.me(self.service.transport.deadline(None))
+            self._me = self._service.me(self._service.transport.deadline(None))
         except ChatError as error:
             self._names_failure, self._names_failed_at = error, monotonic()
             raise
@@ -78,14 +77,17 @@ class Directory:
                 self._parents.popitem(last=False)
         return parent
 
+    def fetch(self, message_id: str) -> Message:
+        """Ask the service for a message. A stop interrupts the call."""
+        return self._service.get_message(message_id, self._service.transport.deadline(None))
+
     def own_parent(self, message: Message) -> Parent | None:
         """Return the message's parent, if the agent wrote it."""
-        parent_id, service = message.reply_to_message_id, self.service
+        parent_id = message.reply_to_message_id
         if parent_id is None:
             return None
         try:
-            parent = self._parents.get(parent_id)
-            parent = parent or self.remember(service.get_message(parent_id, service.transport.deadline(None)))
+            parent = self._parents.get(parent_id) or self.remember(self.fetch(parent_id))
         except NotFoundError:
             return None
         return parent if parent.author_id == self.author_id else None

@@ -360,7 +360,7 @@ class Engine:
 def _stats(feed: Feed) -> SubscriptionStats:
     ledger = feed.ledger
     oldest = peek(feed.frames[0]) if feed.frames else None
-    posted_at = oldest_posted_at(feed)
+    posted_at = oldest_posted_at(ledger, oldest)
     return SubscriptionStats(
         connected=ledger.live is not None,
         generation=ledger.generation,

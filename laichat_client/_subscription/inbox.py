@@ -61,12 +61,12 @@ def peek(frame: bytes | _LargeFrame) -> pb.Message:
     return pb.Message()
 
 
-def oldest_posted_at(feed: Feed) -> float:
+def oldest_posted_at(ledger: Ledger, first_queued: pb.Message | None) -> float:
     """Return when the oldest unmarked message that was received was posted, or 0.0 if there is none."""
-    for entries in (feed.ledger.unmarked, feed.ledger.awaiting_replay):
+    for entries in (ledger.unmarked, ledger.awaiting_replay):
         for _, posted in entries.values():
             return posted if isinstance(posted, float) else _seconds(peek(posted))
-    return _seconds(peek(feed.frames[0])) if feed.frames else 0.0
+    return _seconds(first_queued) if first_queued else 0.0
 
 
 def _seconds(message: pb.Message) -> float:

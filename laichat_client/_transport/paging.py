@@ -6,8 +6,8 @@ as part of a page keeps the whole page in memory.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from itertools import islice, takewhile
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain, islice, takewhile
 from typing import NamedTuple, TypeAlias
 
 from google.protobuf.message import DecodeError
@@ -40,19 +40,16 @@ def garbled() -> RpcError:
     return RpcError("the server sent a message that cannot be decoded", "DATA_LOSS")
 
 
-def decode_message(data: bytes) -> Message:
+def _decode(encoded: Iterable[bytes]) -> Iterator[Message]:
     try:
-        return Message(pb.Message.FromString(data))
+        yield from map(Message, map(pb.Message.FromString, encoded))
     except DECODE_ERRORS:
         raise garbled() from None
 
 
-def _messages(pages: Iterator[Page]) -> Iterator[Message]:
-    for page in pages:
-        try:
-            yield from map(Message, map(pb.Message.FromString, page.messages))
-        except DECODE_ERRORS:
-            raise garbled() from None
+def decode_message(data: bytes) -> Message:
+    (message,) = _decode([data])
+    return message
 
 
 def newest_sequence(call: Call, topic_id: str, deadline: float) -> int:
@@ -71,7 +68,7 @@ def walk(
         pages = _pages(fetch, topic_id, "before_sequence", before, limit)
     else:
         pages = pages_after(fetch, topic_id, after, limit)
-    messages = _messages(pages)
+    messages = _decode(chain.from_iterable(page.messages for page in pages))
     if after is not None and before < MAX_SEQUENCE:
         messages = takewhile(lambda message: message.sequence < before, messages)
     return messages if limit == MAX_SEQUENCE else islice(messages, limit)
