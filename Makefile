@@ -1,6 +1,5 @@
 # Each target makes the virtual environment that it needs. docs/contributing.rst describes them.
 PYTHON ?= python3
-PEER ?= ../shared/peer
 BIN := .venv/bin
 # Most tests wait for timers, so more workers than cores pay off.
 PYTEST := -m pytest -q -n 6 --dist worksteal
@@ -34,11 +33,12 @@ versions: .venv-lowest/installed .venv-newest/installed
 
 # The first line builds the server once, before the workers all try to.
 interop: .venv/installed
-	$(PEER)/run </dev/null >/dev/null
-	$(BIN)/python $(PYTEST) --peer=$(PEER) tests
+	tests/peer/run </dev/null >/dev/null
+	$(BIN)/python $(PYTEST) --peer tests
 
 integration: .venv-integration/installed
-	tools/install_servers.sh
+	tools/require_packages.sh haproxy nginx postgresql redis-server
+	tests/peer/run </dev/null >/dev/null
 	.venv-integration/bin/python -m pytest -q tests/integration
 
 docs: .venv-docs/installed
@@ -51,7 +51,7 @@ soak: .venv/installed
 	$(BIN)/python -m pytest -q -s --soak tests/test_exhaustive.py tests/test_chaos.py tests/test_resources.py $(ARGS)
 
 bench: .venv-bench/installed
-	tools/install_servers.sh
+	tools/require_packages.sh haproxy postgresql
 	.venv-bench/bin/python -m benchmarks $(ARGS)
 
 .venv/installed: INSTALL = '.[test,dev]'

@@ -1,5 +1,5 @@
 import os
-from contextlib import closing
+from contextlib import ExitStack, closing
 
 import pytest
 
@@ -8,15 +8,15 @@ from .support.services import FakeService, PeerService
 
 
 def pytest_addoption(parser):
-    parser.addoption("--peer", help="run the tests of the `service` fixture against the grpc-go peer in this folder")
+    parser.addoption("--peer", action="store_true", help="run the tests of the `service` fixture on the grpc-go peer")
     parser.addoption("--soak", action="store_true", help="run the chaos test at full length")
 
 
 def pytest_collection_modifyitems(config, items):
     if config.getoption("--peer"):
-        items[:] = [item for item in items if {"service", "peer_folder"} & set(item.fixturenames)]
+        items[:] = [item for item in items if {"service", "start_peer"} & set(item.fixturenames)]
     else:
-        items[:] = [item for item in items if "peer_folder" not in item.fixturenames]
+        items[:] = [item for item in items if "start_peer" not in item.fixturenames]
 
 
 @pytest.fixture(autouse=True)
@@ -29,15 +29,15 @@ def no_settings_of_the_developer(monkeypatch):
 @pytest.fixture
 def service(request):
     """The fake, or under `make interop` the peer."""
-    folder = request.config.getoption("--peer")
-    with closing(PeerService(folder) if folder else FakeService()) as running:
+    with closing(PeerService() if request.config.getoption("--peer") else FakeService()) as running:
         yield running
 
 
 @pytest.fixture
-def peer_folder(request):
-    """For tests that need one of the peer's own flags; only `make interop` runs them."""
-    return request.config.getoption("--peer")
+def start_peer():
+    """Starts a peer with the given flags. Only `make interop` runs the tests that use it."""
+    with ExitStack() as stack:
+        yield lambda *flags: stack.enter_context(closing(PeerService(*flags)))
 
 
 @pytest.fixture

@@ -20,7 +20,6 @@ from laichat_client import (
 )
 
 from .support.link import Link
-from .support.services import PeerService
 from .support.waiting import in_thread, is_full, sequences, take, until
 
 QUICK = Backoff(initial=0.01, maximum=0.05)
@@ -197,19 +196,19 @@ def test_a_replaced_subscriber_with_a_backlog_stops_whatever_its_ack_is_told(ser
 
 
 @pytest.mark.parametrize("code", [2, 3, 5, 7, 9, 14, 16])
-def test_a_replaced_subscriber_with_a_deep_backlog_stops_against_grpc_go(peer_folder, code):
-    with closing(PeerService(peer_folder, "-stale-code", str(code))) as service:
-        assert_replaced_without_a_fight(service, service.backlog(100_000, size=200))
+def test_a_replaced_subscriber_with_a_deep_backlog_stops_against_grpc_go(start_peer, code):
+    service = start_peer("-stale-code", str(code))
+    assert_replaced_without_a_fight(service, service.backlog(100_000, size=200))
 
 
-def test_connections_that_grpc_go_ages_out_lose_nothing(peer_folder):
-    with closing(PeerService(peer_folder, "-max-age", "500ms")) as service:
-        sub = service.client().subscribe("ops")
-        service.peer.drip(service.topic_id, 100, every=0.04)
-        loop = in_thread(lambda: {d.message.sequence for d in sub if sub.mark_processed(d)})
-        until(lambda: service.cursor() == 100, timeout=30)
-        sub.stop()
-        assert loop.result(5) == set(range(1, 101)) and sub.stats().generation > 1
+def test_connections_that_grpc_go_ages_out_lose_nothing(start_peer):
+    service = start_peer("-max-age", "500ms")
+    sub = service.client().subscribe("ops")
+    service.peer.drip(service.topic_id, 100, every=0.04)
+    loop = in_thread(lambda: {d.message.sequence for d in sub if sub.mark_processed(d)})
+    until(lambda: service.cursor() == 100, timeout=30)
+    sub.stop()
+    assert loop.result(5) == set(range(1, 101)) and sub.stats().generation > 1
 
 
 def test_a_stalled_subscriber_with_nothing_to_acknowledge_notices_a_takeover(service, client):
@@ -289,12 +288,12 @@ def test_a_stream_that_delivers_nothing_although_calls_work_is_replaced(fake):
     assert fake.say() == sequences(take(sub, 1)) and "silent" in str(sub.stats().last_error)
 
 
-def test_a_stream_left_on_a_draining_connection_that_goes_silent_is_replaced(peer_folder):
-    with closing(PeerService(peer_folder, "-max-age", "500ms", "-grace", "0")) as service:
-        sub = service.client(timeout=1).subscribe("ops", probe_interval=0.3)
-        until(lambda: service.connections() > 3)
-        service.freeze()
-        assert service.say() == sequences(take(sub, 1))
+def test_a_stream_left_on_a_draining_connection_that_goes_silent_is_replaced(start_peer):
+    service = start_peer("-max-age", "500ms", "-grace", "0")
+    sub = service.client(timeout=1).subscribe("ops", probe_interval=0.3)
+    until(lambda: service.connections() > 3)
+    service.freeze()
+    assert service.say() == sequences(take(sub, 1))
 
 
 def test_a_message_that_takes_longer_than_the_probes_patience_arrives(fake):

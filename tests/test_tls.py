@@ -13,7 +13,6 @@ from laichat_client import Client, ConfigError, UnavailableError
 from laichat_client.testing import FakeChatServer
 
 from .support.link import Link
-from .support.services import PeerService
 from .support.waiting import in_thread, until
 
 
@@ -37,14 +36,14 @@ def test_mutual_tls_with_files_as_windows_saves_them(certificates, tmp_path):
         assert server.say("ops", "hello") == sub.get(timeout=5).message
 
 
-def test_mutual_tls_against_grpc_go(certificates, peer_folder):
+def test_mutual_tls_against_grpc_go(certificates, start_peer):
     flags = ["-cert", certificates.server_cert, "-key", certificates.server_key, "-client-ca", certificates.ca]
-    with closing(PeerService(peer_folder, *map(str, flags))) as service:
-        with Client(f" https://{service.address}/", "tok-bot", **identity(certificates, "client")) as client:
-            assert client.subscribe("ops").stats().connected
-        for options, cure in [({"ca_file": certificates.ca}, "set cert_file"), ({"insecure": True}, "drop insecure")]:
-            with Client(service.address, "tok-bot", timeout=1, **options) as client:
-                pytest.raises(UnavailableError, client.list_topics).match(cure)
+    service = start_peer(*map(str, flags))
+    with Client(f" https://{service.address}/", "tok-bot", **identity(certificates, "client")) as client:
+        assert client.subscribe("ops").stats().connected
+    for options, cure in [({"ca_file": certificates.ca}, "set cert_file"), ({"insecure": True}, "drop insecure")]:
+        with Client(service.address, "tok-bot", timeout=1, **options) as client:
+            pytest.raises(UnavailableError, client.list_topics).match(cure)
 
 
 @pytest.mark.parametrize("variable", ["SSL_CERT_FILE", "SSL_CERT_DIR"])

@@ -1,13 +1,12 @@
 """One set of controls over two servers: the fake, and the grpc-go peer of `make interop`."""
 
-import importlib
-import sys
-
 import grpc
 
 from laichat_client import Client
+from laichat_client._proto import rpc
 from laichat_client.testing import FakeChatServer
 
+from ..peer import Peer
 from .link import Link
 from .waiting import clean_environment
 
@@ -70,6 +69,13 @@ class FakeService(Service):
     def heal(self, method):
         self.server.clear_faults()
 
+    def database(self, code):
+        """Give every new call this status, as while the server's database is down. ``"OK"`` ends that."""
+        self.server.clear_faults()
+        if code != "OK":
+            for method in rpc.ALL:
+                self.fail(method.name, code, count=10**9, details="internal error")
+
     def connections(self):
         return self.link.accepted
 
@@ -87,10 +93,8 @@ class FakeService(Service):
 
 
 class PeerService(Service):
-    def __init__(self, folder, *flags):
-        if folder not in sys.path:
-            sys.path.append(folder)
-        self.peer = peer = importlib.import_module("peer").Peer(*flags)
+    def __init__(self, *flags):
+        self.peer = peer = Peer(*flags)
         self.address = peer.address
         self.add_topic, self.calls, self.delay, self.streams = peer.topic, peer.calls, peer.delay, peer.streams
         self.reset, self.freeze, self.down, self.up = peer.reset, peer.freeze, peer.down, peer.up
@@ -121,6 +125,9 @@ class PeerService(Service):
     def heal(self, method):
         self.fail(method, "UNKNOWN", count=0)
         self.delay(method, 0)
+
+    def database(self, code):
+        self.peer.database(grpc.StatusCode[code])
 
     def end_streams(self, code="UNAVAILABLE"):
         self.peer.end_streams(grpc.StatusCode[code])
