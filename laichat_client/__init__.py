@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 from ._client import Client
 from ._subscription import ALL_TOPICS, Delivery, Subscription, SubscriptionGroup, SubscriptionStats
 from ._transport.auth import FileToken, StaticToken, TokenProvider
-from ._transport.retry import Backoff
+from ._transport.backoff import Backoff
 from .errors import (
     ChatError,
     ClosedError,

@@ -18,8 +18,8 @@ from laichat_client import (
     RpcError,
     UnavailableError,
 )
-from laichat_client._client import participants
-from laichat_client._client.service import reply_key
+from laichat_client._calls import participants
+from laichat_client._calls.service import reply_key
 from laichat_client._proto import chat_pb2 as pb
 
 from .support.services import FakeService

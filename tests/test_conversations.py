@@ -8,9 +8,9 @@ from types import SimpleNamespace
 import pytest
 
 from laichat_client import AuthorType, Client, NotFoundError, PermissionDeniedError, ReplyDepthError, UnavailableError
-from laichat_client._client import Follower
-from laichat_client._client.replies import task_step
-from laichat_client._client.service import reply_key
+from laichat_client._calls.following import Follower
+from laichat_client._calls.replies import task_step
+from laichat_client._calls.service import reply_key
 
 from .support.link import Link
 from .support.waiting import in_thread, take, until

@@ -14,8 +14,8 @@ from typing import Any, TypeAlias, TypeVar
 from .._client import Client, service_of, topic_list
 from .._subscription import ALL_TOPICS, AllTopics, Delivery, SubscriptionOptions, SubscriptionStats
 from .._transport import checks
+from .._transport.backoff import Backoff, require_backoff
 from .._transport.checks import TopicLike
-from .._transport.retry import Backoff, require_backoff
 from ..errors import NotFoundError
 from ..models import Topic
 from .attempts import FailurePolicy

@@ -6,8 +6,8 @@ import logging
 import threading
 
 from .._client import Service
+from .._process.clock import monotonic
 from .._transport.checks import MAX_SEQUENCE
-from .._transport.clock import monotonic
 from ..errors import ChatError, ClosedError
 from ..models import Message
 

@@ -12,14 +12,14 @@ from dataclasses import dataclass
 from itertools import chain
 
 from .._client import Service, client_session
+from .._process import event_loop, greenlets
+from .._process.clock import monotonic
 from .._subscription import Delivery, Engine, with_responder
-from .._transport import checks, greenlets
-from .._transport.clock import monotonic
-from .._transport.retry import Backoff
+from .._transport import checks
+from .._transport.backoff import Backoff
 from .._transport.text import printable
 from ..errors import ChatError, ClosedError, HandlerError, NotFoundError, ReplyDepthError, RpcError
 from ..models import AuthorType
-from . import event_loop
 from .directory import Directory
 from .handler_calls import Attempt, HandlerCalls, OutageJudge, stopping
 from .routing import Handlers, Kind, Route

@@ -10,7 +10,7 @@ from collections import OrderedDict
 from typing import NamedTuple
 
 from .._client import Service
-from .._transport.clock import monotonic
+from .._process.clock import monotonic
 from ..errors import ChatError, NotFoundError
 from ..models import Message
 from . import mentions

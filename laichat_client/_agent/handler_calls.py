@@ -9,14 +9,14 @@ from contextlib import AbstractContextManager
 from functools import partial
 
 from .._client import DeliveryCalls, Service
+from .._process import event_loop
+from .._process.clock import monotonic
 from .._proto import rpc
+from .._transport.backoff import longer_timeout, retry, sleep_until
 from .._transport.checks import ParticipantLike
-from .._transport.clock import monotonic
-from .._transport.retry import longer_timeout, retry, sleep_until
 from .._transport.status import ErrorKind, RetryPolicy, classify
 from ..errors import ChatError, ClosedError, DeadlineExceededError
 from ..models import Message, PostResult
-from . import event_loop
 
 AMBIGUOUS_GRACE = 30.0
 """Seconds for which an error that may be the message's own fault is treated as an outage."""

@@ -9,11 +9,11 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
+from .._process import event_loop
+from .._process.clock import monotonic
 from .._subscription import Delivery
 from .._transport import checks
-from .._transport.clock import monotonic
 from ..models import AuthorType, Message
-from . import event_loop
 from .directory import Directory
 from .schedule import Job
 

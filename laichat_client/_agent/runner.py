@@ -17,12 +17,12 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from .._client import Service, new_engine, open_engine
+from .._process.clock import monotonic
+from .._process.signals import Condition
 from .._proto import chat_pb2 as pb
 from .._proto import rpc
 from .._subscription import ALL_TOPICS, AllTopics, SubscriptionOptions, close_all
 from .._transport.checks import TopicLike
-from .._transport.clock import monotonic
-from .._transport.signals import Condition
 from ..errors import ChatError, ClosedError, HandlerError, RpcError
 from .attempts import Attempts, FailurePolicy
 from .directory import Directory

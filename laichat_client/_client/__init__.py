@@ -1,9 +1,9 @@
 """The blocking facade, and the calls behind it: history, context, replies and participants."""
 
+from .._calls.following import Follower
+from .._calls.service import Service
 from .client import Client, new_engine, open_engine, service_of, topic_list
 from .delivery_calls import DeliveryCalls, client_session
-from .following import Follower
-from .service import Service
 
 __all__ = [
     "Client",

@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
+from .._calls import context, replies
+from .._calls.service import INVESTIGATE, Service, check_reply_depth, not_found
 from .._proto import chat_pb2 as pb
 from .._proto import rpc
 from .._subscription import (
@@ -23,10 +25,10 @@ from .._subscription import (
 )
 from .._transport import checks, settings
 from .._transport.auth import TokenProvider, hide_locals
-from .._transport.calls import Transport
+from .._transport.backoff import Backoff, require_backoff
 from .._transport.checks import NOT_GIVEN, FilePath, MessageLike, ParticipantLike, TopicLike
 from .._transport.connection import MAX_MESSAGE_BYTES
-from .._transport.retry import Backoff, require_backoff
+from .._transport.transport import Transport
 from ..errors import (
     FailedPreconditionError,
     InvalidArgumentError,
@@ -35,9 +37,7 @@ from ..errors import (
     RpcError,
 )
 from ..models import MembershipChange, Message, Participant, PostResult, Topic
-from . import context, replies
 from .delivery_calls import DeliveryCalls, client_session
-from .service import INVESTIGATE, Service, check_reply_depth, not_found
 
 _RETRY = Backoff(initial=0.05, maximum=1.0)
 

@@ -8,13 +8,13 @@ import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextvars import ContextVar
 
+from .._calls import context, replies
+from .._calls.service import Service
 from .._subscription import Target
 from .._transport import checks
 from .._transport.checks import ParticipantLike
 from ..errors import ClosedError, InvalidArgumentError, MessageTooLargeError, NotFoundError, ReplyDepthError
 from ..models import Message, Participant, PostResult
-from . import context, replies
-from .service import Service
 
 _NOTHING_WAS_STORED = (
     TypeError,

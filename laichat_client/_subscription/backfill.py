@@ -5,14 +5,14 @@ from __future__ import annotations
 import logging
 from functools import lru_cache, partial
 
+from .._calls import paging
+from .._process.clock import monotonic
 from .._proto import chat_pb2 as pb
 from .._proto import rpc
-from .._transport import paging
-from .._transport.calls import Call
-from .._transport.clock import monotonic
+from .._transport.backoff import longer_timeout, retry, sleep_until
 from .._transport.connection import Connection
-from .._transport.retry import longer_timeout, retry, sleep_until
 from .._transport.status import ErrorKind, classify
+from .._transport.transport import Call
 from ..errors import ChatError, DeadlineExceededError, NotFoundError, RpcError, UnavailableError
 from .driver import Driver
 from .events import Backfilled, Open

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
-from .._transport import paging
-from .._transport.clock import monotonic
+from .._calls import paging
+from .._process.clock import monotonic
 from ..errors import RpcError, UnavailableError
 from .delivery import Delivery
 from .engine import Engine

@@ -24,14 +24,14 @@ from collections import deque
 from collections.abc import Callable
 from functools import partial
 
+from .._process import fork, greenlets
+from .._process.clock import monotonic
+from .._process.signals import Condition
 from .._proto import chat_pb2 as pb
 from .._proto import rpc
-from .._transport import fork, greenlets
-from .._transport.calls import Transport
 from .._transport.checks import MAX_SEQUENCE
-from .._transport.clock import monotonic
 from .._transport.connection import Connection
-from .._transport.signals import Condition
+from .._transport.transport import Transport
 from ..errors import ChatError, RpcError
 from .events import AckAnswered, Acknowledge, Cancel, Event, Fail, Log, Notice, Open, Probe, ProbeAnswered, Question
 from .inbox import Feed, Inbox, peek

@@ -15,12 +15,12 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
+from .._process import fork, greenlets
+from .._process.clock import monotonic
+from .._process.signals import Condition
 from .._proto import chat_pb2 as pb
 from .._proto import rpc
-from .._transport import fork, greenlets
-from .._transport.calls import Transport
-from .._transport.clock import monotonic
-from .._transport.signals import Condition
+from .._transport.transport import Transport
 from ..errors import ChatError, ClosedError, ConfigError, DeadlineExceededError, RpcError, UnavailableError
 from ..models import Message, Topic
 from .delivery import Delivery, Origin, Responder, origin_of, size_of

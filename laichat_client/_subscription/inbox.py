@@ -15,12 +15,12 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
+from .._calls.paging import DECODE_ERRORS, garbled
+from .._process.clock import monotonic
+from .._process.signals import Condition, reentrant_lock
 from .._proto import chat_pb2 as pb
 from .._transport.checks import MAX_SEQUENCE
-from .._transport.clock import monotonic
 from .._transport.connection import Connection
-from .._transport.paging import DECODE_ERRORS, garbled
-from .._transport.signals import Condition, reentrant_lock
 from ..errors import UnavailableError
 from ..models import Message, Topic
 from .delivery import Delivery, Origin

@@ -8,9 +8,9 @@ import sys
 import threading
 from collections.abc import Iterable
 
-from .._transport import fork, greenlets
-from .._transport.calls import Transport
-from .._transport.clock import monotonic
+from .._process import fork, greenlets
+from .._process.clock import monotonic
+from .._transport.transport import Transport
 from ..errors import ChatError
 from .engine import Engine
 from .events import Notice

@@ -46,7 +46,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from logging import INFO, WARNING
 
-from .._transport.retry import Backoff
+from .._transport.backoff import Backoff
 from .._transport.status import ErrorKind, RetryPolicy, classify, failed_to_connect
 from ..errors import ChatError, DeadlineExceededError, RpcError, SubscriptionReplacedError, TokenError, UnavailableError
 from .events import (

@@ -8,7 +8,7 @@ from dataclasses import dataclass, fields
 from typing import Any, Final, TypeAlias
 
 from .._transport import checks
-from .._transport.retry import Backoff, require_backoff
+from .._transport.backoff import Backoff, require_backoff
 from ..models import Topic
 
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from contextlib import closing
 
-from .._transport import fork
-from .._transport.clock import monotonic
+from .._process import fork
+from .._process.clock import monotonic
 from .._transport.connection import WINDOW_BYTES, Connection
 from ..errors import ChatError, ConfigError, RpcError, UnavailableError
 from ..models import Message

@@ -12,7 +12,7 @@ import os
 import threading
 import time
 
-from .._transport.clock import monotonic
+from .._process.clock import monotonic
 from .machine import Machine
 
 _TURN = 0.01

@@ -1,1 +1,1 @@
-"""Reaching the server: settings, tokens, TLS, channels, unary calls and retries, and surviving fork and gevent."""
+"""Reaching the server: settings, tokens, TLS, connections, and the one loop that retries calls."""

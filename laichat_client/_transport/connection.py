@@ -15,13 +15,13 @@ from typing import Any
 
 import grpc
 
+from .._process import fork, greenlets
+from .._process.clock import monotonic
 from .._proto import chat_pb2 as pb
 from .._proto import rpc
 from ..errors import ChatError, MessageTooLargeError, RpcError, UnavailableError
-from . import fork, greenlets
 from .auth import Authenticator, Bearer
-from .clock import monotonic
-from .retry import Interrupt
+from .backoff import Interrupt
 from .status import failed_to_connect
 from .tls import Tls, tls_hint
 from .tracing import redact_beneath_instrumentation

@@ -12,9 +12,9 @@ from typing import Any
 
 import grpc
 
+from .._process.clock import monotonic
 from .._proto import chat_pb2 as pb
 from .._proto import rpc
-from .._transport.clock import monotonic
 from .service import Refusal, Service
 
 

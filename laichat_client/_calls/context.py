@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from itertools import islice
 
+from .._process.clock import monotonic
 from .._proto import chat_pb2 as pb
-from .._transport.clock import monotonic
 from ..errors import DeadlineExceededError, RpcError
 from ..models import Message, Participant
 from .service import Service

@@ -11,13 +11,13 @@ from functools import partial
 
 from .._proto import chat_pb2 as pb
 from .._proto import rpc
-from .._transport import checks, paging
-from .._transport.calls import Call, Transport
+from .._transport import checks
+from .._transport.backoff import Interrupt
 from .._transport.checks import MAX_SEQUENCE, MessageLike, ParticipantLike, TopicLike
-from .._transport.retry import Interrupt
+from .._transport.transport import Call, Transport
 from ..errors import ChatError, IdempotencyConflictError, NotFoundError, ReplyDepthError, RpcError
 from ..models import MAX_REPLY_DEPTH, AuthorType, Message, Participant, PostResult, Topic
-from . import participants
+from . import paging, participants
 
 log = logging.getLogger("laichat_client.client")
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from typing import TypeAlias, TypeVar
 
+from .._process.clock import monotonic
 from .._transport import checks
-from .._transport.clock import monotonic
-from .._transport.retry import sleep_until
+from .._transport.backoff import sleep_until
 from ..errors import ChatError, NotFoundError
 from ..models import Message
 from .following import Follower

@@ -8,9 +8,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, TypeAlias, TypeVar
 
+from .._process.clock import monotonic
 from ..errors import ChatError
 from . import checks
-from .clock import monotonic
 
 if TYPE_CHECKING:
     from tenacity import Retrying

@@ -14,10 +14,10 @@ from google.protobuf.message import DecodeError
 
 from .._proto import chat_pb2 as pb
 from .._proto import rpc
+from .._transport.checks import MAX_SEQUENCE
+from .._transport.transport import Call
 from ..errors import MessageTooLargeError, RpcError
 from ..models import Message
-from .calls import Call
-from .checks import MAX_SEQUENCE
 
 DECODE_ERRORS = (DecodeError, UnicodeDecodeError)
 """What protobuf raises for garbled bytes. The second comes from its pure-Python runtime."""

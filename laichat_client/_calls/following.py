@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 
-from .._transport.clock import monotonic
+from .._process.clock import monotonic
 from ..models import Message
 
 # A lower sequence can be committed after a higher one, so each poll covers the latest messages again.

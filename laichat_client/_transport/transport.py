@@ -5,13 +5,14 @@ from __future__ import annotations
 import os
 from typing import Protocol
 
+from .._process import fork
+from .._process.clock import monotonic
+from .._process.signals import reentrant_lock
 from .._proto import rpc
 from ..errors import ChatError, ClosedError, DeadlineExceededError, RpcError, UnavailableError
-from . import checks, fork
-from .clock import monotonic
+from . import checks
+from .backoff import Backoff, Interrupt, retry, sleep_until
 from .connection import Connection, Endpoint
-from .retry import Backoff, Interrupt, retry, sleep_until
-from .signals import reentrant_lock
 from .status import ErrorKind, RetryPolicy, classify
 
 _LAST_ATTEMPT = 0.05  # A pause ends this long before the deadline, to leave time for one more try.

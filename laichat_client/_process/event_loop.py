@@ -12,8 +12,8 @@ import threading
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
 
-from .._transport import greenlets
 from ..errors import ConfigError
+from . import greenlets
 
 _loops: dict[int, asyncio.AbstractEventLoop] = {}  # By process id, since the loop's thread does not survive a fork.
 

@@ -1,0 +1,1 @@
+"""The service's calls, and what is built from them: history, context, replies and participants."""
