@@ -6,18 +6,16 @@ import inspect
 import os
 import re
 from collections.abc import Callable, Iterable, Mapping
-from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar
+from uuid import UUID
 
 from ..models import Message, Participant, PostResult, Topic
 
-if TYPE_CHECKING:
-    from uuid import UUID
-
 T = TypeVar("T")
 FilePath: TypeAlias = str | os.PathLike[str]
-TopicLike: TypeAlias = "Topic | UUID | str"
-MessageLike: TypeAlias = "Message | PostResult | UUID | str"
-ParticipantLike: TypeAlias = "Participant | UUID | str"
+TopicLike: TypeAlias = Topic | UUID | str
+MessageLike: TypeAlias = Message | PostResult | UUID | str
+ParticipantLike: TypeAlias = Participant | UUID | str
 
 MAX_SEQUENCE = 2**63 - 1
 NOT_GIVEN: Any = type("NotGiven", (), {"__repr__": lambda _: "..."})()
@@ -111,9 +109,7 @@ def identifier(name: str, value: UUID | str, kinds: str) -> str:
     if isinstance(value, str):
         value = text(name, value).strip()
         return value.lower() if not value.islower() and is_uuid(value) else value
-    import uuid  # It is slow to import, and whoever passes a UUID has done so already.
-
-    if not isinstance(value, uuid.UUID):
+    if not isinstance(value, UUID):
         raise TypeError(f"{name} must be {kinds}, not {type(value).__name__}")
     return str(value)
 
