@@ -5,7 +5,7 @@ import struct
 import grpc
 import pytest
 
-from laichat_client import Client, ConfigError, InvalidArgumentError, RpcError, UnauthenticatedError
+from laichat_client import AuthorType, Client, ConfigError, InvalidArgumentError, RpcError, UnauthenticatedError
 from laichat_client._proto import chat_pb2 as pb
 from laichat_client._proto import rpc
 from laichat_client.testing import FakeChatServer
@@ -152,6 +152,43 @@ def test_a_test_can_backdate_a_message_and_wait_for_its_first_reply(fake):
     fake.say()
     answers = [fake.client().reply(question, text, step=text).message for text in ("first", "second")]
     assert waiting.result(5) == fake.server.wait_for_reply(question.id) == answers[0]
+
+
+def test_a_test_can_wait_for_the_reply_that_passes_when(fake):
+    client = fake.client()
+    question = fake.server.say("ops", "why?")
+    client.reply(question, "working on it", step="receipt")
+    judged = []
+
+    def is_final(reply):
+        judged.append(client.get_message(reply.id).content)  # This would hang if `when` ran under the fake's lock.
+        return reply.content == "because"
+
+    with pytest.raises(TimeoutError, match=r"refused.*working on it"):
+        fake.server.wait_for_reply(question, timeout=0.01, when=is_final)
+    waiting = in_thread(lambda: fake.server.wait_for_reply(question, timeout=15, when=is_final))
+    answer = client.reply(question, "because").message
+    assert waiting.result(15) == answer
+    assert judged == ["working on it", "working on it", "because"]
+    pytest.raises(TypeError, fake.server.wait_for_reply, question, when="because").match("function")
+
+
+@pytest.mark.parametrize("author_type", list(AuthorType), ids=lambda author_type: author_type.name)
+def test_a_test_can_speak_as_any_type_of_author(fake, author_type):
+    said = fake.server.say("ops", "disk full", author="Grafana", author_type=author_type)
+    ((message, author),) = fake.client().get_context(said)
+    assert (message.author_type, author.author_type, author.name) == (author_type, author_type, "Grafana")
+    pytest.raises(TypeError, fake.server.say, "ops", "x", author_type="HUMAN").match("AuthorType")
+
+
+def test_a_content_limit_counts_characters_and_comes_before_the_key():
+    with FakeChatServer(max_content=3) as server:
+        client = server.client("bot")
+        topic = server.add_topic("ops")
+        client.post_message(topic, "ёжи", idempotency_key="key")
+        pytest.raises(InvalidArgumentError, client.post_message, topic, "four", idempotency_key="key")
+        server.say(topic, "a person's paste has no limit")
+        assert len(server.messages(topic)) == 2
 
 
 @pytest.mark.parametrize("freeze", ["freezegun.freeze_time('2020-01-01')", "time_machine.travel(0, tick=False)"])

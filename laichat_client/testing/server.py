@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import secrets
 from bisect import bisect_right
+from collections.abc import Callable
 from typing import Any
 
 import grpc
 
 from .._client import Client
+from .._process.clock import monotonic
 from .._proto import chat_pb2 as pb
 from .._proto import rpc
 from .._transport import checks
@@ -31,6 +33,8 @@ class FakeChatServer:
     :param client_ca_file: Require client certificates that this PEM CA has signed.
     :param max_page: The most messages in a page of history.
     :param max_batch: The most ids in one lookup of participants.
+    :param max_content: The most characters in an agent's post. A longer one gets ``INVALID_ARGUMENT``,
+        even under a known idempotency key. ``say`` has no limit.
     """
 
     address: str
@@ -45,9 +49,12 @@ class FakeChatServer:
         client_ca_file: FilePath | None = None,
         max_page: int = 200,
         max_batch: int = 100,
+        max_content: int | None = None,
     ) -> None:
         self._service = Service(
-            checks.integer("max_page", max_page, least=1), checks.integer("max_batch", max_batch, least=1)
+            max_page=checks.integer("max_page", max_page, least=1),
+            max_batch=checks.integer("max_batch", max_batch, least=1),
+            max_content=None if max_content is None else checks.integer("max_content", max_content, least=1),
         )
         self._frontend = Frontend(self._service)
         self._changed = self._frontend.changed
@@ -118,14 +125,17 @@ class FakeChatServer:
         content: str,
         *,
         author: str = "Alice",
+        author_type: AuthorType = AuthorType.HUMAN,
         reply_to: MessageLike | None = None,
         age: float = 0.0,
     ) -> Message:
-        """Post as a person, who wrote it ``age`` seconds ago."""
+        """Post as a person, or as another type of author, who wrote it ``age`` seconds ago."""
+        if not isinstance(author_type, AuthorType):
+            raise TypeError(f"author_type must be an AuthorType, not {type(author_type).__name__}")
         checks.seconds("age", age)
         parent_id = None if reply_to is None else checks.message_id("reply_to", reply_to)
         with self._changed:
-            person = self._service.participant(checks.text("author", author), AuthorType.HUMAN)
+            person = self._service.participant(checks.text("author", author), author_type)
             try:
                 stored = self._service.append(self._topic_id(topic), person, checks.text("content", content), parent_id)
             except Refusal as refusal:
@@ -189,23 +199,41 @@ class FakeChatServer:
                     "say it after subscribing, or call rewind() before"
                 )
 
-    def wait_for_reply(self, message: MessageLike, timeout: float = 5.0) -> Message:
-        """Block until the message has a direct reply, and return the first. Raises ``TimeoutError``."""
+    def wait_for_reply(
+        self, message: MessageLike, timeout: float = 5.0, *, when: Callable[[Message], object] | None = None
+    ) -> Message:
+        """Block until the message has a direct reply that passes ``when``, and return the first.
+
+        Raises ``TimeoutError``, which quotes the replies that ``when`` refused.
+        """
         __tracebackhide__ = True
+        if when is not None:
+            checks.function("when", when, "reply")
+        deadline = monotonic() + checks.seconds("timeout", timeout)
         with self._changed:
             parent = self._message(message)
+        refused: dict[str, str] = {}
 
-            def first_reply() -> pb.Message | None:
-                log = self._service.logs[parent.topic_id]
-                later = log[bisect_right(log, parent.sequence, key=lambda message: message.sequence) :]
-                return next((reply for reply in later if reply.reply_to_message_id == parent.id), None)
+        def next_reply() -> pb.Message | None:
+            log = self._service.logs[parent.topic_id]
+            for later in log[bisect_right(log, parent.sequence, key=lambda message: message.sequence) :]:
+                if later.reply_to_message_id == parent.id and later.id not in refused:
+                    return later
+            return None
 
-            reply = self._changed.wait_for(first_reply, checks.seconds("timeout", timeout))
+        while True:
+            with self._changed:
+                reply = self._changed.wait_for(next_reply, max(deadline - monotonic(), 0))
             if reply is None:
-                raise TimeoutError(
-                    f"nobody has replied to sequence {parent.sequence} ({parent.content[:80]!r}) in {timeout} s"
-                )
-            return Message(reply)
+                break
+            # Outside the lock, as `when` may call this server through a client.
+            if when is None or checks.decision(when(Message(reply))):
+                return Message(reply)
+            refused[reply.id] = reply.content[:80]
+        asked = f"sequence {parent.sequence} ({parent.content[:80]!r})"
+        if refused:
+            raise TimeoutError(f"no reply to {asked} passed `when` in {timeout} s; it refused {list(refused.values())}")
+        raise TimeoutError(f"nobody has replied to {asked} in {timeout} s")
 
     # Breaking things
 

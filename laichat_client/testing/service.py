@@ -23,6 +23,11 @@ _DEFAULT_PAGE = 50
 _MAX_AVATAR_BYTES = 1 << 20
 _MAX_AVATAR_SIDE = 4096
 _FRAMES_AT_A_TIME = 256
+_SOURCES: dict[int, MessageSource] = {
+    AuthorType.AGENT: MessageSource.AGENT,
+    AuthorType.SYSTEM: MessageSource.SYSTEM,
+    AuthorType.INTEGRATION: MessageSource.TELEGRAM,  # The only bridge that the proto names.
+}
 _sequence_of = attrgetter("sequence")
 
 
@@ -65,7 +70,8 @@ def _refuse_nul(*texts: str) -> None:
 
 
 class Service:
-    def __init__(self, max_page: int, max_batch: int) -> None:
+    def __init__(self, max_page: int, max_batch: int, max_content: int | None) -> None:
+        self.max_content = max_content
         self.max_page = max_page
         self.max_batch = max_batch
         self.sequence = 0
@@ -104,7 +110,7 @@ class Service:
         _refuse_nul(content)
         message = pb.Message(id=str(uuid.uuid4()), topic_id=topic_id, author_id=author.author_id, content=content)
         message.author_type = author.author_type
-        message.source = MessageSource.AGENT if author.agent_id else MessageSource.WEB  # type: ignore[assignment]
+        message.source = _SOURCES.get(author.author_type, MessageSource.WEB)  # type: ignore[assignment]
         message.root_message_id = message.id
         if parent_id is not None:
             parent = self.messages.get(parent_id)
@@ -147,6 +153,8 @@ class Service:
         if not request.idempotency_key:
             raise Refusal("INVALID_ARGUMENT", "idempotency_key is required")
         _refuse_nul(request.idempotency_key)
+        if self.max_content is not None and len(request.content) > self.max_content:
+            raise Refusal("INVALID_ARGUMENT", "content is too long")
         if original := self._by_key.get((agent, request.idempotency_key)):
             return pb.PostMessageResponse(message=original, duplicated=True)
         delegates = request.HasField("delegation")
