@@ -1,0 +1,113 @@
+"""The subscription's threaded code: the driver, the readers and the inbox."""
+
+import sys
+
+import pytest
+
+from laichat_client import Backoff, DeadlineExceededError
+from laichat_client._process.clock import monotonic
+from laichat_client._proto import chat_pb2 as pb
+from laichat_client._subscription.events import Notice, StreamEnded
+from laichat_client.errors import UnavailableError
+
+from .support.waiting import is_full, sequences, take, until
+
+QUICK = Backoff(0.01, 0.02)
+
+
+def test_messages_that_wait_in_the_queue_do_not_make_a_stream_look_dead(fake, monkeypatch):
+    said = fake.backlog(3)
+    sub = fake.client().subscribe("ops", probe_interval=0.01)
+    until(lambda: sub.stats().queued == 3)
+    answers = []
+    history = fake.server._service.History
+
+    def record(agent, request):
+        answers.append(history(agent, request))
+        return answers[-1]
+
+    monkeypatch.setattr(fake.server._service, "History", record)
+    until(lambda: len(answers) >= 5)
+    assert not answers[-1].messages, "the probe took a queued message for one that the stream withholds"
+    assert sequences(take(sub, 3)) == said
+
+
+def test_no_stream_is_opened_once_stop_has_returned(service, client):
+    sub = client.subscribe("ops", reconnect=Backoff(1e-9, 1e-9))
+    driver = sub._engine.driver
+    (feed,) = driver.feeds
+    with driver.lock:  # No driver thread can see the stop before the reader reports.
+        sub.stop()
+        driver.dispatch(feed, StreamEnded(feed.machine.stream.number, UnavailableError("down")))
+        driver.dispatch(feed, Notice.TICK)
+        assert feed.to_open is None
+
+
+def test_an_answer_with_a_cursor_below_the_ack_is_a_failure(fake, monkeypatch):
+    fake.backlog(2)
+    sub = fake.client().subscribe("ops")
+    with monkeypatch.context() as patch:
+        patch.setattr(fake.server._service, "Acknowledge", lambda *_: pb.AcknowledgeResponse(last_ack_sequence=1))
+        sub.mark_processed(take(sub, 2))
+        error = until(lambda: sub.stats().last_error)
+        assert "the ACK of 2 with the cursor 1" in str(error)
+        pytest.raises(DeadlineExceededError, sub.flush, timeout=0)
+    sub.flush()
+    assert fake.cursor() == 2
+
+
+def test_the_queue_has_all_its_room_again_after_a_reconnect(service, client):
+    service.backlog(3, size=1000)
+    sub = client.subscribe("ops", max_queued_bytes=3900, reconnect=QUICK)
+    until(lambda: sub.stats().queued == 3)
+    service.end_streams()
+    until(lambda: sub.stats().generation == 2)
+    service.say(size=1000)
+    until(lambda: is_full(sub))
+    assert sub.stats().queued == 3
+
+
+def test_a_restore_during_a_fork_skips_none_of_the_new_messages(service, client):
+    sub = client.subscribe("ops", reconnect=QUICK)
+    said = service.say(3)
+    take(sub, 3)
+    sub._engine.prepare_for_fork()
+    sub._engine.pause_for_fork(monotonic() + 10)
+    service.down()
+    service.restore(said[0])
+    service.say(3, content="new")
+    service.up()
+    until(lambda: not service.streams())
+    sub._engine.resume_after_fork()
+    assert [d.message.content == "new" for d in take(sub, 4)] == [False, True, True, True]
+
+
+def test_a_frame_that_arrives_at_any_line_of_get_is_handed_out(service, client):
+    """A trace function stands in for the reader, which appends without the lock."""
+    sub = client.subscribe("ops")
+    inbox = sub._engine.inbox
+    (feed,) = sub._engine.driver.feeds
+
+    def put(sequence):
+        inbox.put((feed, pb.DeliveryMessage(message={"sequence": sequence}).SerializeToString()))
+
+    def put_at_the_moment(frame, event, argument):
+        nonlocal lines
+        lines += event == "line"
+        if lines == moment and event == "line":
+            put(2 * moment + 1)
+        return put_at_the_moment
+
+    for moment in range(1, 1000):
+        put(2 * moment)
+        take(sub, 1)
+        lines = 0
+        sys.settrace(put_at_the_moment)
+        try:
+            delivery = sub.get(0)
+        finally:
+            sys.settrace(None)
+        if lines < moment:
+            break
+        assert delivery or sub.get(0), f"a frame that came at line {moment} was left in the queue"
+    assert moment > 10
