@@ -1,15 +1,31 @@
 """Forking beside live streams. The subscriber has a process of its own, apart from the server's."""
 
 import json
+import sys
 
 import pytest
 
 from .support.waiting import in_thread, until
 from .test_processes import FORK, GEVENT, QUIET_FORK, script
 
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only on Linux can a forked child connect")
+
 
 def forking(service, source, before=""):
     return script(service, FORK, source, before=f"{before}\n{QUIET_FORK}")
+
+
+def say_until(service, future):
+    """Keep posting until the future is done, and return the sequences."""
+    said = []
+
+    def say_one():
+        said.extend(service.say())
+        return future.done()
+
+    until(say_one, 100)
+    future.result()
+    return said
 
 
 def test_the_parent_of_many_forks_gets_every_message_once(service):
@@ -148,28 +164,148 @@ print([d.message.sequence for d in next(sub.batches(4, max_wait=60))])
         assert child.succeed() == f"{said}\n"
 
 
-@pytest.mark.parametrize("hook", ["prepare_for_fork", "close", "resume_after_fork"])
-@pytest.mark.parametrize(("name", "error"), [("SIGINT", "KeyboardInterrupt"), ("SIGTERM", "SystemExit")])
-def test_a_signal_during_a_fork_is_raised_after_it_and_costs_no_mark(service, hook, name, error):
+@pytest.mark.parametrize(
+    "place", ["_before", "prepare_for_fork", "_close_channels", "_after_in_parent", "resume_after_fork"]
+)
+def test_a_signal_in_a_fork_hook_is_printed_and_dropped_and_the_hook_still_does_its_work(service, place):
+    """A profile function sends the signal, so that it strikes at a known place."""
     service.backlog(1)
     source = f"""
-sub = client.subscribe("ops"); d = sub.get()
-signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
-os.register_at_fork(after_in_parent=lambda: time.sleep(0.1))  # Another library's slow hook.
+sub = client.subscribe("ops")
+d = sub.get()
 def send_signal(frame, event, _):
-    if frame.f_code.co_name == "{hook}": sys.settrace(None), signal.raise_signal(signal.{name})
-try:
-    sys.settrace(send_signal)
-    if os.fork() == 0: os._exit(7)
-    print("the signal was lost")
-except {error}: pass
+    if frame.f_code.co_name == "{place}":
+        sys.setprofile(None)
+        signal.raise_signal(signal.SIGINT)
+def debugger(*_):
+    pass
+sys.settrace(debugger)
+sys.setprofile(send_signal)
+forked(client.list_topics)
+print(sys.gettrace() is debugger)
 client.post_message("ops", "afterwards")
-print(sub.get(10).message.content, sub.mark_processed(d), sys.gettrace(), os.waitstatus_to_exitcode(os.wait()[1]))
-forked(lambda: None)
+print(sub.get(10).message.content, sub.mark_processed(d), sub.stats().generation)
 """
-    status_of_child = 7 if hook == "resume_after_fork" else 1  # One that is born after the signal must not live on.
     with forking(service, source) as child:
-        assert child.succeed(20) == f"afterwards True None {status_of_child}\n"
+        status, output, errors = child.finish(20)
+    assert (status, output) == (0, "True\nafterwards True 1\n"), errors
+    assert errors.count("KeyboardInterrupt") == 1
+    assert service.calls("Subscribe") == 3  # The backlog's stream, and one on each side of the fork.
+
+
+def test_real_signals_among_forks_cost_no_message_and_hang_nothing(service):
+    said = service.backlog(1)
+    source = """
+import faulthandler, json, random
+faulthandler.dump_traceback_later(60, exit=True)
+sub = client.subscribe("ops")
+seen = []
+def consume():
+    for d in sub:
+        seen.append(d.message.sequence)
+        sub.mark_processed(d)
+threading.Thread(target=consume, daemon=True).start()
+
+def interrupt(_, frame):
+    # Strike only in the SDK's hooks. Other modules' hooks do not survive it.
+    while frame:
+        if frame.f_globals["__name__"].startswith("laichat_client"):
+            raise KeyboardInterrupt
+        frame = frame.f_back
+signal.signal(signal.SIGALRM, interrupt)
+dropped = []
+sys.unraisablehook = lambda report: dropped.append(report.exc_type.__name__)
+random.seed(5)
+print("ready")
+while len(dropped) < 40:
+    client.list_topics()
+    signal.setitimer(signal.ITIMER_REAL, random.uniform(1e-5, 5e-3))
+    if (pid := os.fork()) == 0:
+        os._exit(len(client.list_topics()) != 1)
+    signal.setitimer(signal.ITIMER_REAL, 0)
+    assert os.waitpid(pid, 0)[1] == 0
+print("forked")
+input()
+print(json.dumps([seen, sorted(set(dropped)), sub.stats().generation]))
+"""
+    with forking(service, source) as child:
+        child.line()
+        said += say_until(service, in_thread(child.line, 100))
+        until(lambda: service.cursor() == said[-1])
+        child.tell()
+        assert json.loads(child.succeed()) == [said, ["KeyboardInterrupt"], 1]
+
+
+def test_the_forking_thread_never_calls_grpc(service):
+    source = """
+sub = client.subscribe("ops")
+client.list_topics()
+packages = set()
+sys.setprofile(lambda frame, *_: packages.add(frame.f_globals["__name__"].partition(".")[0]))
+if os.fork() == 0:
+    os._exit(0)
+sys.setprofile(None)
+print("laichat_client" in packages, "grpc" in packages)
+"""
+    with forking(service, source) as child:
+        assert child.succeed(20) == "True False\n"
+
+
+# Python runs a hook that was registered before the SDK's after it, so this one sees the moment of the fork.
+AT_THE_FORK = """
+import os
+os.register_at_fork(before=lambda: at_the_fork())
+"""
+
+
+@pytest.mark.parametrize("setup", ["client.list_topics()", ""], ids=["connected", "not yet connected"])
+def test_a_call_that_begins_during_a_fork_waits_until_it_is_over(service, setup):
+    source = f"""
+{setup}
+call = threading.Thread(target=client.list_topics)
+def at_the_fork():
+    call.start()
+    call.join(0.5)
+    print("waiting" if call.is_alive() else "the call went through")
+forked(lambda: os._exit(0))
+call.join()
+"""
+    with forking(service, source, before=AT_THE_FORK) as child:
+        assert child.succeed(20) == "waiting\n"
+
+
+def test_no_connection_is_open_at_the_moment_of_a_fork(fake):
+    source = """
+sub = client.subscribe("ops")
+client.list_topics()
+def at_the_fork():
+    print("forking")
+    input()
+forked(lambda: os._exit(0))
+"""
+    with forking(fake, source, before=AT_THE_FORK) as child:
+        child.line()
+        until(lambda: fake.link.open_connections() == 0)
+        child.tell()
+        child.succeed(20)
+
+
+def test_a_process_that_has_not_connected_waits_for_nothing_in_a_fork(service):
+    """Not even for another thread's fork, which a third party's hook holds up here."""
+    source = """
+held = threading.Event()
+def at_the_fork():
+    if threading.current_thread() is not threading.main_thread():
+        held.set()
+        threading.Event().wait()
+threading.Thread(target=os.fork, daemon=True).start()
+held.wait()
+sys.addaudithook(lambda event, details: event == "os.listdir" and print("looked at", details))
+forked(lambda: os._exit(0))
+"""
+    # These modules' hooks take locks. Imported first, they come after the hook that holds the fork up.
+    with forking(service, source, before=f"import logging, concurrent.futures.thread{AT_THE_FORK}") as child:
+        assert child.succeed(20) == ""
 
 
 def test_greenlets_may_run_commands_side_by_side_if_gevent_patched_after_the_imports(service):

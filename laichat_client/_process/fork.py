@@ -2,7 +2,7 @@
 
 In a forked child, gRPC restarts its threads before it gives up the inherited sockets. Reads that
 were queued then run in the child and take the parent's bytes, and on plaintext nothing notices.
-No gRPC setting prevents that. So, before each fork:
+No gRPC setting prevents that and leaves the child able to connect. So, before each fork:
 
 1. Subscriptions send a last ACK and cancel their streams.
 2. The gate closes to new calls, and the calls in flight finish.
@@ -11,30 +11,27 @@ No gRPC setting prevents that. So, before each fork:
 Each step waits two seconds at most. Afterwards the parent opens the gate and resumes its streams,
 and the child disowns them. All waits here poll: a lock that was made at import time would block
 the whole process if gevent patched it later.
+
+gRPC's own plan for forks is in https://github.com/grpc/grpc/issues/15334
 """
 
 from __future__ import annotations
 
-import functools
+import _thread
 import importlib
-import inspect
 import os
-import sys
 import threading
 import time
 import weakref
 from collections.abc import Callable
-from types import FrameType
 from typing import Protocol
 
-import grpc
-
+from . import grpc_core
 from .clock import monotonic
 from .native_threads import wait_for_sleeping_threads
 
 _LONGEST_STEP = 2.0
 _POLL_INTERVAL = 0.0005
-_TRIES = 3
 
 
 class Closable(Protocol):
@@ -42,61 +39,129 @@ class Closable(Protocol):
 
 
 class StreamOwner(Protocol):
-    def prepare_for_fork(self) -> None: ...
-    def pause_for_fork(self, deadline: float) -> None: ...
-    def resume_after_fork(self) -> None: ...
-    def disown(self) -> None: ...
+    """A subscription, as a fork sees it.
+
+    These methods run on the forking thread, and must not call gRPC. After a signal they are called again.
+    """
+
+    def prepare_for_fork(self) -> None:
+        """Begin to send the last ACKs, and open no new stream. Do not wait."""
+
+    def pause_for_fork(self, deadline: float) -> None:
+        """Wait for those ACKs until the deadline, and then cancel the streams."""
+
+    def resume_after_fork(self) -> None:
+        """In the parent: open the streams again."""
+
+    def disown(self) -> None:
+        """In the child: fail from now on, and touch neither the parent's streams nor its locks."""
 
 
 class Gate:
-    """Every use of gRPC happens inside ``with gate``, so that a fork can wait for it."""
+    """Every use of gRPC happens inside ``with gate``, so that a fork can wait for it.
+
+    It needs no lock, since each thread writes only its own entries.
+    """
 
     def __init__(self) -> None:
-        self.reset()
-
-    def reset(self) -> None:
-        self.closed_by: int | None = None
-        self.inside: dict[int, int] = {}  # How deep each thread is; a signal handler can enter again.
-        self.queued: set[int] = set()
+        self._closed_by: set[int] = set()
+        self._depths: dict[int, int] = {}  # For each thread inside. It can enter again, as in a signal handler.
+        self._waiting: set[int] = set()
 
     def __enter__(self) -> None:
         me = threading.get_ident()
-        depth = self.inside.get(me, 0)
+        depth = self._depths.get(me, 0)
         # Enter first and look second, so that a fork either sees this thread or is seen by it.
-        self.inside[me] = depth + 1
-        while self.closed_by is not None and self.closed_by != me and not depth:
-            self.queued.add(me)
-            del self.inside[me]
-            try:
-                time.sleep(_POLL_INTERVAL)
-                self.inside[me] = 1
-            finally:
-                self.queued.discard(me)
+        self._depths[me] = depth + 1
+        # A thread that was inside already must go on, since the fork is waiting for it to leave.
+        while self._closed_by and me not in self._closed_by and depth == 0:
+            self._wait_outside(me)
 
     def __exit__(self, *_: object) -> None:
         me = threading.get_ident()
-        if self.inside.get(me, 1) > 1:
-            self.inside[me] -= 1
+        if self._depths.get(me, 1) > 1:
+            self._depths[me] -= 1
         else:
-            self.inside.pop(me, None)
+            self._depths.pop(me, None)
+
+    def _wait_outside(self, me: int) -> None:
+        self._waiting.add(me)
+        del self._depths[me]
+        try:
+            time.sleep(_POLL_INTERVAL)
+            self._depths[me] = 1
+        finally:
+            self._waiting.discard(me)
+
+    def close(self) -> None:
+        """Keep other threads out until this one calls ``open``."""
+        self._closed_by.add(threading.get_ident())
+
+    def open(self) -> None:
+        self._closed_by.discard(threading.get_ident())
 
     def is_empty(self) -> bool:
-        """The forking thread does not count, since it cannot wait for itself."""
-        return self.inside.keys() <= {self.closed_by}
+        """Whether no other thread is inside. The caller does not count, since it cannot wait for itself."""
+        return self._depths.keys() <= {threading.get_ident()}
+
+    def has_waiters(self) -> bool:
+        return bool(self._waiting)
+
+    def reset(self) -> None:
+        """Forget the parent's threads, in a forked child."""
+        self._closed_by.clear()
+        self._depths.clear()
+        self._waiting.clear()
+
+
+class _Fork:
+    """A fork in progress."""
+
+    def __init__(self) -> None:
+        self.thread = threading.get_ident()
+        self.is_prepared = False
+
+    def prepare(self) -> None:
+        if self.is_prepared:
+            return
+        gate.open()  # An interrupted try may have closed it, and the last ACKs have to pass.
+        _wait_until(lambda: not gate.has_waiters())  # Otherwise forks in a row would starve the callers.
+        _pause_streams()
+        gate.close()
+        _wait_until(gate.is_empty)
+        _close_channels()
+        self.is_prepared = True
 
 
 gate = Gate()
-connections: weakref.WeakKeyDictionary[Closable, int] = weakref.WeakKeyDictionary()
-"""The open connections, each with the id of the process that made it."""
+# Each entry has the id of the process that made it, since a fork that skips Python's hooks copies them all.
+_connections: weakref.WeakKeyDictionary[Closable, int] = weakref.WeakKeyDictionary()
 stream_owners: dict[StreamOwner, int] = {}
-"""The running subscriptions, likewise."""
-_forking: dict[str, int] = {}  # setdefault() on this is the lock that lets one thread fork at a time.
+# setdefault() on this is the lock that lets one thread fork at a time.
+_forks: dict[str, _Fork] = {}
 
 
-@functools.cache
-def keep_grpc_running() -> grpc.Channel:
-    """Hold a channel that never dials. Closing the last one starts gRPC's shutdown, which deadlocks fork()."""
-    return grpc.insecure_channel("127.0.0.1:1")
+def add_connection(connection: Closable) -> None:
+    """Have a connection closed before the next fork. This does not keep it alive."""
+    _connections[connection] = os.getpid()
+
+
+def remove_connection(connection: Closable) -> None:
+    _connections.pop(connection, None)
+
+
+def add_stream_owner(owner: StreamOwner) -> None:
+    """Have a subscription paused around each fork, and list it in ``running()``."""
+    stream_owners[owner] = os.getpid()
+
+
+def remove_stream_owner(owner: StreamOwner) -> None:
+    stream_owners.pop(owner, None)
+
+
+def running() -> list[StreamOwner]:
+    """Return this process's subscriptions."""
+    return [owner for owner, pid in stream_owners.copy().items() if pid == os.getpid()]
 
 
 def _wait_until(done: Callable[[], object]) -> None:
@@ -105,98 +170,78 @@ def _wait_until(done: Callable[[], object]) -> None:
         time.sleep(_POLL_INTERVAL)
 
 
-def running() -> list[StreamOwner]:
-    """Return this process's subscriptions. A fork that skipped Python's hooks leaves its parent's listed."""
-    return [owner for owner, pid in stream_owners.copy().items() if pid == os.getpid()]
-
-
-def _take_turn() -> None:
-    me = threading.get_ident()
-    while _forking.setdefault("thread", me) != me:
-        time.sleep(_POLL_INTERVAL)
-    _wait_until(lambda: not gate.queued)  # Otherwise forks in a row would starve the callers.
-
-
 def _pause_streams() -> None:
-    owners, deadline = running(), monotonic() + _LONGEST_STEP
+    owners = running()
+    deadline = monotonic() + _LONGEST_STEP
+    # Two loops, so that all the last ACKs travel side by side.
     for owner in owners:
         owner.prepare_for_fork()
     for owner in owners:
         owner.pause_for_fork(deadline)
 
 
-def _close_gate() -> None:
-    gate.closed_by = _forking.get("thread")
-    _wait_until(gate.is_empty)
-
-
 def _close_channels() -> None:
-    for reference in connections.keyrefs():
-        if (connection := reference()) and connections.get(connection) == os.getpid():
-            connection.close()
-    _wait_until(gate.is_empty)
+    """Close them on another thread. On this one, Ctrl-C could strike inside gRPC and keep a channel's lock for good."""
+    references = _connections.keyrefs()
 
+    def close_all() -> None:
+        while references:
+            connection = references[-1]()
+            if connection is not None and _connections.get(connection) == os.getpid():
+                connection.close()
+            del connection  # If this frees the channel, that too must be over before the fork.
+            references.pop()
 
-def _resume_streams() -> None:
-    if _forking.get("thread") == threading.get_ident():
-        gate.closed_by = None
-        for owner in running():
-            owner.resume_after_fork()
-        _forking.clear()
+    if references:
+        _thread.start_new_thread(close_all, ())  # Thread.start() takes locks, which Ctrl-C could keep as well.
+    _wait_until(lambda: not references and gate.is_empty())
 
 
 def _before() -> None:
-    if not _run_steps(_take_turn, _pause_streams, _close_gate, _close_channels):
-        _forking["failed"] = True
+    if not grpc_core.is_started():
+        # There is nothing to close. A first connection only has to wait until the fork is over.
+        gate.close()
+        if gate.is_empty() and not grpc_core.is_started():
+            return
+    mine = _Fork()
+    while (current := _forks.setdefault("current", mine)).thread != mine.thread:
+        time.sleep(_POLL_INTERVAL)
+    current.prepare()
 
 
 def _after_in_parent() -> None:
-    _run_steps(_resume_streams)
+    gate.open()
+    current = _forks.get("current")
+    if current is not None and current.thread == threading.get_ident():
+        for owner in running():
+            owner.resume_after_fork()
+        _forks.clear()
 
 
 def _after_in_child() -> None:
-    if "failed" in _forking:  # The parent gets an error instead of this child's id, so it could never end it.
-        os._exit(1)
     gate.reset()
-    _forking.clear()
-    while stream_owners:
-        stream_owners.popitem()[0].disown()
-    if keep_grpc_running.cache_info().currsize:
+    _forks.clear()
+    for owner in list(stream_owners):
+        owner.disown()
+        remove_stream_owner(owner)
+
+
+def _let_grpc_settle() -> None:
+    if grpc_core.is_started():
         wait_for_sleeping_threads()
 
 
-def _run_steps(*steps: Callable[[], None]) -> bool:
-    """Finish the steps even if a signal handler raises, as Python forks in any case. Return whether none did."""
-    undisturbed = True
-    for step in steps:
-        for _ in range(_TRIES):
-            try:
-                step()
-                break
-            except BaseException as error:
-                undisturbed = False
-                _raise_in(inspect.stack(0)[2].frame, error)
-    return undisturbed
-
-
-def _raise_in(caller: FrameType, error: BaseException) -> None:
-    """Raise an error where ``fork()`` returns, since Python discards what a hook raises.
-
-    The caller's trace function runs after all libraries' hooks. It replaces a debugger's.
-    """
-
-    def trace(*_: object) -> None:
-        caller.f_trace_opcodes = False
-        raise error  # This also ends the tracing.
-
-    caller.f_trace, caller.f_trace_opcodes = trace, True
-    sys.settrace(lambda *_: None)
-
-
-if hasattr(os, "register_at_fork"):
+def _register_hooks() -> None:
     # The last hook to be registered runs first. These two modules' hooks take locks, and ours must not wait
     # while those are held: under gevent, the next greenlet to fork would block the whole process.
-    for module in ("logging", "concurrent.futures.thread"):
-        importlib.import_module(module)
-    os.register_at_fork(before=_before, after_in_parent=_after_in_parent, after_in_child=_after_in_child)
-    os.register_at_fork(after_in_parent=_after_in_parent)  # Again, in case a signal strikes as the first begins.
+    importlib.import_module("logging")
+    importlib.import_module("concurrent.futures.thread")
+    # If a signal handler raises in a hook, Python prints the error, drops it and forks all the same. So each
+    # hook is registered twice. The second run has nothing to do unless the first was interrupted.
+    for _ in range(2):
+        os.register_at_fork(before=_before, after_in_parent=_after_in_parent, after_in_child=_after_in_child)
+    os.register_at_fork(after_in_child=_let_grpc_settle)
+
+
+if hasattr(os, "register_at_fork"):  # Windows cannot fork.
+    _register_hooks()

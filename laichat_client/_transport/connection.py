@@ -7,21 +7,19 @@ may have repeated the token, is not even their ``__context__``.
 from __future__ import annotations
 
 import contextlib
-import os
 import re
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import grpc
 
-from .._process import fork, greenlets
+from .._process import fork, greenlets, grpc_core
 from .._process.clock import monotonic
 from .._proto import chat_pb2 as pb
 from .._proto import rpc
 from ..errors import ChatError, MessageTooLargeError, RpcError, UnavailableError
 from .auth import Authenticator, Bearer
-from .backoff import Interrupt
 from .status import failed_to_connect
 from .tls import Tls, tls_hint
 from .tracing import redact_beneath_instrumentation
@@ -81,7 +79,7 @@ class Connection:
         options = list({**_CHANNEL_OPTIONS, "grpc.http2.lookahead_bytes": window, **endpoint.options}.items())
         credentials = endpoint.tls.credentials() if endpoint.tls else None
         with greenlets.changing_channels():
-            fork.keep_grpc_running()
+            grpc_core.start()
             if credentials is None:
                 self._channel = grpc.insecure_channel(endpoint.target, options)
             else:
@@ -90,7 +88,7 @@ class Connection:
         self.closed = False
         self._endpoint = endpoint
         self._stubs: dict[object, Any] = {}
-        fork.connections[self] = os.getpid()
+        fork.add_connection(self)
 
     def call(
         self,
@@ -98,7 +96,7 @@ class Connection:
         request: rpc.Request,
         bearer: Bearer,
         deadline: float,
-        interrupt: Interrupt | None = None,
+        interrupt: Callable[[], object] | None = None,
     ) -> rpc.Response:
         """Make one attempt, which ends by the deadline."""
         try:
@@ -152,7 +150,7 @@ class Connection:
         self.closed = True
         with greenlets.changing_channels():
             self._channel.close()
-        fork.connections.pop(self, None)
+        fork.remove_connection(self)
 
     def _release(self, stream: Any) -> None:
         """Free a failed stream, given its error, which in gRPC is the stream itself."""
@@ -189,7 +187,7 @@ class Connection:
         return tls_hint(error.details, self._endpoint.tls, self._endpoint.has_answered)
 
 
-def _wait_for(future: grpc.Future[rpc.Response], interrupt: Interrupt) -> rpc.Response:
+def _wait_for(future: grpc.Future[rpc.Response], interrupt: Callable[[], object]) -> rpc.Response:
     """Return a call's response. A call that is answered promptly is never interrupted."""
     try:
         while True:
