@@ -1,6 +1,8 @@
 """The proto's rules that the SDK never breaks, sent raw; the peer must agree. Then the fake's own controls."""
 
+import inspect
 import struct
+import typing
 
 import grpc
 import pytest
@@ -189,6 +191,24 @@ def test_a_content_limit_counts_characters_and_comes_before_the_key():
         pytest.raises(InvalidArgumentError, client.post_message, topic, "four", idempotency_key="key")
         server.say(topic, "a person's paste has no limit")
         assert len(server.messages(topic)) == 2
+
+
+def test_the_fake_shows_its_public_name_and_types():
+    assert repr(FakeChatServer) == "<class 'laichat_client.testing.FakeChatServer'>"
+    methods = [method for name, method in vars(FakeChatServer).items() if name == "__init__" or name[0] != "_"]
+    assert len(methods) > 15
+    for method in methods:
+        assert typing.get_type_hints(method).keys() == {*inspect.signature(method).parameters, "return"} - {"self"}
+
+
+def test_the_fakes_clients_take_every_keyword_of_client(fake):
+    def keywords(function):
+        parameters = inspect.signature(function).parameters.values()
+        return [parameter.name for parameter in parameters if parameter.kind is parameter.KEYWORD_ONLY]
+
+    assert keywords(FakeChatServer.client) == keywords(Client)
+    pytest.raises(ValueError, fake.server.client, "bot", timeout=-1).match("timeout")
+    pytest.raises(TypeError, fake.server.client, "bot", retry="often").match("retry")
 
 
 @pytest.mark.parametrize("freeze", ["freezegun.freeze_time('2020-01-01')", "time_machine.travel(0, tick=False)"])

@@ -3,3 +3,6 @@
 from .server import FakeChatServer
 
 __all__ = ["FakeChatServer"]
+
+# So that reprs, help() and the manual show the name under which users import it.
+FakeChatServer.__module__ = __name__

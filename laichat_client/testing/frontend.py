@@ -15,11 +15,13 @@ import grpc
 from .._process.clock import monotonic
 from .._proto import chat_pb2 as pb
 from .._proto import rpc
-from .service import Refusal, Service
+from .service import InMemoryService, OpenStream, Refusal
 
 
 @dataclass
-class Fault:
+class _Fault:
+    """A status that the next calls of one RPC will get."""
+
     status: Refusal
     left: int
     after_commit: bool
@@ -42,16 +44,45 @@ class DaemonThreads(ThreadPoolExecutor):
 
 
 class Frontend:
-    """Serves a ``Service``. ``changed`` guards all state, and is notified after every call."""
+    """Serves an ``InMemoryService`` over gRPC.
 
-    def __init__(self, service: Service) -> None:
-        self.service = service
+    ``changed`` guards the state of both, and is notified after every call. Hold it to use the controls.
+    """
+
+    def __init__(self, service: InMemoryService) -> None:
         self.changed = threading.Condition()
-        self.agents_by_token: dict[str, str] = {}
-        self.faults: dict[str, deque[Fault]] = defaultdict(deque)
-        self.delays: dict[str, float] = {}
-        self.slow_start = 0.0
         self.calls: Counter[str] = Counter()
+        self.tokens: dict[str, str] = {}
+        self._service = service
+        self._agents_by_token: dict[str, str] = {}
+        self._faults: dict[str, deque[_Fault]] = defaultdict(deque)
+        self._delays: dict[str, float] = {}
+        self._first_delivery_delay = 0.0
+
+    # Controls
+
+    def set_token(self, agent: str, token: str) -> None:
+        """Give the agent this token in place of its last one."""
+        if agent in self.tokens:
+            del self._agents_by_token[self.tokens[agent]]
+        self.tokens[agent] = token
+        self._agents_by_token[token] = agent
+
+    def fail_next(self, method: str, status: Refusal, count: int, after_commit: bool) -> None:
+        self._faults[method].append(_Fault(status, count, after_commit))
+
+    def delay(self, method: str, seconds: float) -> None:
+        self._delays[method] = seconds
+
+    def delay_first_delivery(self, seconds: float) -> None:
+        self._first_delivery_delay = seconds
+
+    def clear_faults(self) -> None:
+        self._faults.clear()
+        self._delays.clear()
+        self._first_delivery_delay = 0.0
+
+    # Serving
 
     def handler(self) -> grpc.GenericRpcHandler:
         """The RPCs that the service lacks get no handler, so gRPC answers UNIMPLEMENTED."""
@@ -60,28 +91,24 @@ class Frontend:
                 partial(self._unary, method.name), method.request.FromString
             )
             for method in rpc.ALL
-            if hasattr(self.service, method.name)
+            if hasattr(self._service, method.name)
         }
         handlers["Subscribe"] = grpc.unary_stream_rpc_method_handler(self._subscribe, pb.SubscribeRequest.FromString)
         return grpc.method_handlers_generic_handler(rpc.SERVICE, handlers)
 
     def _admit(self, method: str, context: grpc.ServicerContext) -> tuple[str, Refusal | None]:
         """Return the calling agent, and the status that is to replace the reply."""
-        headers = [value for key, value in context.invocation_metadata() if key == "authorization"]
-        scheme, _, token = str(headers[0]).partition(" ") if len(headers) == 1 else ("", "", "")
+        token = _bearer_token(context)
         with self.changed:
             self.calls[method] += 1
-            agent = self.agents_by_token.get(token) if scheme == "Bearer" else None
+            agent = self._agents_by_token.get(token)
             if agent is None:
                 # Servers do repeat tokens, and a client must keep them out of its errors.
                 raise Refusal("UNAUTHENTICATED", f"unknown token {token}")
-            fault = self.faults[method][0] if self.faults[method] else None
-            if fault:
-                fault.left -= 1
-                if not fault.left:
-                    self.faults[method].popleft()
-            delay = self.delays.get(method)
+            fault = self._take_fault(method)
+            delay = self._delays.get(method)
         if delay:
+            # A caller that gives up ends the delay. add_callback returns false if it has done so already.
             ended = threading.Event()
             if not context.add_callback(ended.set) or ended.wait(delay):
                 raise Refusal("CANCELLED", "the caller has gone")
@@ -89,11 +116,22 @@ class Frontend:
             raise fault.status
         return agent, fault.status if fault else None
 
+    def _take_fault(self, method: str) -> _Fault | None:
+        faults = self._faults[method]
+        if not faults:
+            return None
+        fault = faults[0]
+        fault.left -= 1
+        if not fault.left:
+            faults.popleft()
+        return fault
+
     def _unary(self, method: str, request: Any, context: grpc.ServicerContext) -> bytes:
         try:
             agent, lost_reply = self._admit(method, context)
             with self.changed:
-                reply: bytes = getattr(self.service, method)(agent, request).SerializeToString()
+                # Encoded under the lock, since a reply may be the very object that the next call changes.
+                reply: bytes = getattr(self._service, method)(agent, request).SerializeToString()
                 self.changed.notify_all()
             if lost_reply:
                 raise lost_reply
@@ -111,32 +149,44 @@ class Frontend:
     def _frames(self, request: pb.SubscribeRequest, context: grpc.ServicerContext) -> Iterator[bytes]:
         agent, after_ready = self._admit("Subscribe", context)
         with self.changed:
-            feed = self.service.open_feed(agent, request)
+            stream = self._service.open_stream(agent, request)
+            # Read before the marker is sent, since a test that has seen the marker may change the delay.
+            quiet_until = monotonic() + self._first_delivery_delay
             self.changed.notify_all()
 
         def close(status: Refusal | None = None) -> None:
             with self.changed:
-                self.service.close_feed(feed, status or Refusal("CANCELLED", "the caller has gone"))
+                self._service.close_stream(stream, status or Refusal("CANCELLED", "the caller has gone"))
                 self.changed.notify_all()
 
         if not context.add_callback(close) or after_ready:
             close(after_ready)
-        quiet_until = monotonic() + self.slow_start  # Before the marker, which lets a test go on and change it.
-        yield pb.DeliveryMessage(ready=True, subscription_id=feed.id).SerializeToString()
-        while not feed.ending and (left := quiet_until - monotonic()) > 0:
-            feed.wake.wait(min(left, 0.05))
-            feed.wake.clear()
+        yield pb.DeliveryMessage(ready=True, subscription_id=stream.id).SerializeToString()
+        _stay_quiet(stream, quiet_until)
         while True:
-            feed.wake.clear()
+            stream.wake.clear()  # Before looking, so that a message that comes after the look ends the wait below.
             with self.changed:
-                messages = self.service.unsent(feed)
+                messages = self._service.unsent(stream)
             for message in messages:
-                if feed.ending:
+                if stream.ending:
                     break
-                replay = feed.position < feed.backlog
-                feed.position, feed.delivered = feed.position + 1, message.sequence
-                yield pb.DeliveryMessage(message=message, replay=replay, subscription_id=feed.id).SerializeToString()
-            if feed.ending:
-                raise feed.ending
+                yield stream.deliver(message).SerializeToString()
+            if stream.ending:
+                raise stream.ending
             if not messages:
-                feed.wake.wait()
+                stream.wake.wait()
+
+
+def _bearer_token(context: grpc.ServicerContext) -> str:
+    """Return an empty string unless the call has exactly one well-formed header."""
+    headers = [str(value) for key, value in context.invocation_metadata() if key == "authorization"]
+    if len(headers) != 1 or not headers[0].startswith("Bearer "):
+        return ""
+    return headers[0].removeprefix("Bearer ")
+
+
+def _stay_quiet(stream: OpenStream, until: float) -> None:
+    """Wait for that time, or for the end of the stream."""
+    while not stream.ending and monotonic() < until:
+        stream.wake.wait(until - monotonic())
+        stream.wake.clear()

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import secrets
-from bisect import bisect_right
-from collections.abc import Callable
-from typing import Any
+import uuid
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
 
 import grpc
 
@@ -14,12 +14,15 @@ from .._process.clock import monotonic
 from .._proto import chat_pb2 as pb
 from .._proto import rpc
 from .._transport import checks
+from .._transport.backoff import Backoff
 from .._transport.checks import FilePath, MessageLike, TopicLike
 from .._transport.tls import read_pem
 from ..errors import ClosedError, ConfigError
 from ..models import AuthorType, Message, Topic
-from .frontend import DaemonThreads, Fault, Frontend
-from .service import Refusal, Service
+from .frontend import DaemonThreads, Frontend
+from .service import InMemoryService, Refusal
+
+_Self = TypeVar("_Self", bound="FakeChatServer")
 
 
 class FakeChatServer:
@@ -35,10 +38,10 @@ class FakeChatServer:
     :param max_batch: The most ids in one lookup of participants.
     :param max_content: The most characters in an agent's post. A longer one gets ``INVALID_ARGUMENT``,
         even under a known idempotency key. ``say`` has no limit.
+    :ivar address: ``host:port``, for clients in other processes.
     """
 
     address: str
-    """``host:port``, for clients in other processes."""
 
     def __init__(
         self,
@@ -51,14 +54,13 @@ class FakeChatServer:
         max_batch: int = 100,
         max_content: int | None = None,
     ) -> None:
-        self._service = Service(
+        self._service = InMemoryService(
             max_page=checks.integer("max_page", max_page, least=1),
             max_batch=checks.integer("max_batch", max_batch, least=1),
             max_content=None if max_content is None else checks.integer("max_content", max_content, least=1),
         )
         self._frontend = Frontend(self._service)
         self._changed = self._frontend.changed
-        self._tokens: dict[str, str] = {}
         self._clients: list[Client] = []
         self._closed = False
         credentials = _credentials(cert_file, key_file, client_ca_file)
@@ -75,7 +77,7 @@ class FakeChatServer:
         except RuntimeError as error:
             raise ConfigError(f"cannot listen on port {port}: it is in use, or the TLS files are invalid") from error
         self.address = f"127.0.0.1:{port}"
-        self._server.start()
+        self._start()
 
     def close(self) -> None:
         """Close the clients that ``client`` made, then stop serving."""
@@ -85,7 +87,7 @@ class FakeChatServer:
         # Without a moment's grace, gRPC prints an error for a connection that is still closing.
         self._server.stop(0.1).wait(5)
 
-    def __enter__(self) -> FakeChatServer:
+    def __enter__(self: _Self) -> _Self:
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -98,24 +100,48 @@ class FakeChatServer:
         slug = checks.text("slug", slug).strip()
         with self._changed:
             try:
-                return Topic(self._service.add_topic(slug, display_name or slug.title()))
+                return Topic(self._service.add_topic(self._new_topic_id(slug), slug, display_name or slug.title()))
             except Refusal as refusal:
                 raise ValueError(refusal.details) from None
 
     def token(self, agent: str) -> str:
         """Return the agent's current token. An agent exists from the first time that it is named."""
         with self._changed:
-            return self._tokens.get(agent) or self.rotate_token(agent)
+            return self._frontend.tokens.get(agent) or self.rotate_token(agent)
 
-    def client(self, agent: str, **options: Any) -> Client:
-        """Return a client for the agent, with any keywords of ``Client``. It follows ``rotate_token``."""
+    def client(
+        self,
+        agent: str,
+        *,
+        insecure: bool | None = None,
+        ca_file: FilePath | None = None,
+        cert_file: FilePath | None = None,
+        key_file: FilePath | None = None,
+        timeout: float | None = None,
+        retry: Backoff | None = None,
+        channel_options: Iterable[tuple[str, Any]] = (),
+    ) -> Client:
+        """Return a client for the agent. It follows ``rotate_token``.
+
+        The keywords and their defaults are those of ``Client``, but ``insecure`` is true unless this server has TLS.
+        """
         if self._closed:
             raise ClosedError("the fake server is closed")
         self.token(agent)
-        options.setdefault("insecure", self._plaintext)
-        # A proxy from the environment cannot reach this machine's loopback.
-        options["channel_options"] = [("grpc.enable_http_proxy", 0), *dict(options.get("channel_options", ())).items()]
-        client = Client(self.address, lambda: self._tokens[agent], **options)
+        # Those that were not given are left out, so that their defaults are written only in Client.
+        optional: dict[str, Any] = {"timeout": timeout, "retry": retry}
+        given = {name: value for name, value in optional.items() if value is not None}
+        client = Client(
+            self.address,
+            lambda: self._frontend.tokens[agent],
+            insecure=self._plaintext if insecure is None else insecure,
+            ca_file=ca_file,
+            cert_file=cert_file,
+            key_file=key_file,
+            # A proxy from the environment cannot reach this machine's loopback.
+            channel_options=[("grpc.enable_http_proxy", 0), *dict(channel_options).items()],
+            **given,
+        )
         self._clients.append(client)
         return client
 
@@ -132,29 +158,27 @@ class FakeChatServer:
         """Post as a person, or as another type of author, who wrote it ``age`` seconds ago."""
         if not isinstance(author_type, AuthorType):
             raise TypeError(f"author_type must be an AuthorType, not {type(author_type).__name__}")
+        checks.text("content", content)
         checks.seconds("age", age)
         parent_id = None if reply_to is None else checks.message_id("reply_to", reply_to)
         with self._changed:
-            person = self._service.participant(checks.text("author", author), author_type)
+            speaker = self._service.participant(checks.text("author", author), author_type)
             try:
-                stored = self._service.append(self._topic_id(topic), person, checks.text("content", content), parent_id)
+                stored = self._service.append(self._topic_id(topic), speaker, content, parent_id, age)
             except Refusal as refusal:
                 raise ValueError(refusal.details) from None
-            now = stored.created_at.ToNanoseconds()
-            stored.created_at.FromNanoseconds(now - int(min(age * 1e9, now)))
             self._changed.notify_all()
             return Message(stored)
 
     def skip_sequences(self, count: int) -> None:
         """Leave a gap before the next message, as traffic in other topics does."""
         with self._changed:
-            self._service.sequence += checks.integer("count", count)
+            self._service.skip_sequences(checks.integer("count", count))
 
     def rewind(self, agent: str, topic: TopicLike) -> None:
         """Make the whole topic the backlog of the agent's next subscription, instead of starting at the head."""
         with self._changed:
-            consumer = checks.text("agent", agent), self._topic_id(topic)
-            self._service.cursors[consumer] = self._service.starting_points[consumer] = 0
+            self._service.rewind(checks.text("agent", agent), self._topic_id(topic))
 
     # Looking inside
 
@@ -176,7 +200,7 @@ class FakeChatServer:
     def open_streams(self) -> int:
         """Return how many subscriptions are active."""
         with self._changed:
-            return sum(map(len, self._service.feeds.values()))
+            return len(self._service.active_streams())
 
     def wait_until_processed(self, agent: str, message: MessageLike, timeout: float = 5.0) -> None:
         """Block until the agent's cursor has reached the message.
@@ -187,11 +211,12 @@ class FakeChatServer:
         __tracebackhide__ = True
         with self._changed:
             awaited = self._message(message)
-            topic_id, sequence = awaited.topic_id, awaited.sequence
-            if not self._changed.wait_for(
-                lambda: self.cursor(agent, topic_id) >= sequence, checks.seconds("timeout", timeout)
-            ):
-                slug, why = self._service.topics[topic_id].slug, self._explain_cursor(agent, topic_id)
+            topic_id = awaited.topic_id
+            sequence = awaited.sequence
+            seconds = checks.seconds("timeout", timeout)
+            if not self._changed.wait_for(lambda: self.cursor(agent, topic_id) >= sequence, seconds):
+                slug = self._service.topics[topic_id].slug
+                why = self._explain_cursor(agent, topic_id)
                 raise TimeoutError(f"{agent!r} has not processed sequence {sequence} of {slug!r} in {timeout} s: {why}")
             if sequence <= self._service.starting_points[agent, topic_id]:
                 raise ValueError(
@@ -215,8 +240,7 @@ class FakeChatServer:
         refused: dict[str, str] = {}
 
         def next_reply() -> pb.Message | None:
-            log = self._service.logs[parent.topic_id]
-            for later in log[bisect_right(log, parent.sequence, key=lambda message: message.sequence) :]:
+            for later in self._service.messages_after(parent.topic_id, parent.sequence):
                 if later.reply_to_message_id == parent.id and later.id not in refused:
                     return later
             return None
@@ -245,39 +269,39 @@ class FakeChatServer:
         With ``after_commit`` the call takes effect and only its reply is lost; ``Subscribe`` then
         fails right after its ready marker.
         """
-        fault = Fault(_status(code, details), checks.integer("count", count, least=1), after_commit)
-        if fault.status.code == "OK":
+        status = _status(code, details)
+        if status.code == "OK":
             raise ValueError("code must be an error status, not OK")
         with self._changed:
-            self._frontend.faults[_method(method)].append(fault)
+            self._frontend.fail_next(_method(method), status, checks.integer("count", count, least=1), after_commit)
 
     def delay(self, method: str, seconds: float) -> None:
         """Make every later call of an RPC wait before it is served."""
         with self._changed:
-            self._frontend.delays[_method(method)] = checks.seconds("seconds", seconds)
+            self._frontend.delay(_method(method), checks.seconds("seconds", seconds))
 
     def delay_first_delivery(self, seconds: float) -> None:
         """Make every later stream pause between its ready marker and its first delivery."""
-        self._frontend.slow_start = checks.seconds("seconds", seconds)
+        with self._changed:
+            self._frontend.delay_first_delivery(checks.seconds("seconds", seconds))
 
     def delay_takeover_notice(self, seconds: float) -> None:
         """Tell a replaced stream this much later, as a second replica of the service would."""
-        self._service.abort_lag = checks.seconds("seconds", seconds)
+        with self._changed:
+            self._service.delay_takeover_notice(checks.seconds("seconds", seconds))
 
     def clear_faults(self) -> None:
         """Forget the delays, and the failures that have not happened yet."""
         with self._changed:
-            self._frontend.faults.clear()
-            self._frontend.delays.clear()
-            self._frontend.slow_start = self._service.abort_lag = 0.0
+            self._frontend.clear_faults()
+            self._service.delay_takeover_notice(0.0)
 
     def drop_streams(self, code: str = "UNAVAILABLE") -> None:
         """End every subscription's stream with a status. ``"OK"`` is a clean end of stream."""
         status = _status(code, "the stream was dropped")
         with self._changed:
-            for feeds in self._service.feeds.values():
-                for feed in list(feeds.values()):
-                    self._service.close_feed(feed, status)
+            for stream in self._service.active_streams():
+                self._service.close_stream(stream, status)
 
     def restore(self, sequence: int) -> None:
         """Go back to a backup taken at this sequence. Streams end, and later sequences are used again."""
@@ -289,10 +313,22 @@ class FakeChatServer:
         """Give the agent a new token and return it. The old one stops working; open streams go on."""
         with self._changed:
             self._service.participant(checks.text("agent", agent))
-            token = f"fake-{secrets.token_hex(12)}"
-            self._frontend.agents_by_token.pop(self._tokens.get(agent, ""), None)
-            self._frontend.agents_by_token[token], self._tokens[agent] = agent, token
+            token = self._new_token(agent)
+            self._frontend.set_token(agent, token)
             return token
+
+    # The sandbox overrides these three, so that its agents survive a restart.
+
+    def _start(self) -> None:
+        self._server.start()
+
+    def _new_token(self, agent: str) -> str:
+        return f"fake-{secrets.token_hex(12)}"
+
+    def _new_topic_id(self, slug: str) -> str:
+        return str(uuid.uuid4())
+
+    # Finding what a test has named
 
     def _message(self, message: MessageLike) -> pb.Message:
         message_id = checks.message_id("the message", message)
@@ -311,10 +347,10 @@ class FakeChatServer:
     def _explain_cursor(self, agent: str, topic_id: str) -> str:
         cursor = self._service.cursors.get((agent, topic_id))
         if cursor is None:
-            return f"it has no cursor, as it never subscribed to this topic (known agents: {sorted(self._tokens)})"
-        log = self._service.logs[topic_id]
-        holder = log[bisect_right(log, cursor, key=lambda message: message.sequence)]
-        stream = "open" if agent in self._service.feeds[topic_id] else "closed"
+            known = sorted(self._frontend.tokens)
+            return f"it has no cursor, as it never subscribed to this topic (known agents: {known})"
+        holder = self._service.messages_after(topic_id, cursor)[0]
+        stream = "open" if agent in self._service.streams[topic_id] else "closed"
         return (
             f"its cursor is {cursor}, held by sequence {holder.sequence} "
             f"(message {holder.id}, {holder.content[:80]!r}), and its stream is {stream}"
@@ -342,6 +378,7 @@ def _credentials(
         return None
     if not (cert_file and key_file):
         raise ConfigError("serving TLS needs both cert_file and key_file")
-    identity = read_pem("key_file", key_file).encode(), read_pem("cert_file", cert_file).encode()
+    key = read_pem("key_file", key_file).encode()
+    certificate = read_pem("cert_file", cert_file).encode()
     client_ca = read_pem("client_ca_file", client_ca_file).encode() if client_ca_file else None
-    return grpc.ssl_server_credentials([identity], client_ca, require_client_auth=client_ca is not None)
+    return grpc.ssl_server_credentials([(key, certificate)], client_ca, require_client_auth=client_ca is not None)

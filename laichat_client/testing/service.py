@@ -12,7 +12,6 @@ import threading
 import uuid
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
-from dataclasses import dataclass, field
 from operator import attrgetter
 
 from .._proto import chat_pb2 as pb
@@ -22,7 +21,7 @@ from ..models import MAX_REPLY_DEPTH, AuthorType, MessageSource
 _DEFAULT_PAGE = 50
 _MAX_AVATAR_BYTES = 1 << 20
 _MAX_AVATAR_SIDE = 4096
-_FRAMES_AT_A_TIME = 256
+_FRAMES_AT_A_TIME = 256  # So that a stream neither takes the lock for each message nor copies a whole backlog.
 _SOURCES: dict[int, MessageSource] = {
     AuthorType.AGENT: MessageSource.AGENT,
     AuthorType.SYSTEM: MessageSource.SYSTEM,
@@ -40,20 +39,28 @@ class Refusal(Exception):
         self.details = details
 
 
-@dataclass(eq=False)
-class Feed:
-    """One Subscribe stream."""
+class OpenStream:
+    """One Subscribe call, and how far it has come in its topic's log."""
 
-    agent: str
-    topic_id: str
-    position: int
-    backlog: int
-    id: str = field(default_factory=lambda: str(uuid.uuid4()))
-    delivered: int = 0
-    ending: Refusal | None = None
-    wake: threading.Event = field(default_factory=threading.Event)
+    def __init__(self, agent: str, topic_id: str, position: int, backlog: int) -> None:
+        self.agent = agent
+        self.topic_id = topic_id
+        self.id = str(uuid.uuid4())
+        self.position = position  # The index of the next message to send.
+        self.delivered = 0
+        self.ending: Refusal | None = None
+        self.wake = threading.Event()
+        self._backlog = backlog  # The length of the log when the stream opened.
+
+    def deliver(self, message: pb.Message) -> pb.DeliveryMessage:
+        """Count the next message as delivered, and return its frame."""
+        replay = self.position < self._backlog
+        self.position += 1
+        self.delivered = message.sequence
+        return pb.DeliveryMessage(message=message, replay=replay, subscription_id=self.id)
 
     def end(self, status: Refusal) -> None:
+        """The first status counts, so a replaced stream gets ABORTED whatever comes next."""
         self.ending = self.ending or status
         self.wake.set()
 
@@ -64,25 +71,37 @@ def _uuid(name: str, value: str) -> str:
     return value.lower()
 
 
+def _longest_side(image: bytes) -> int:
+    """Return 0 unless it is a PNG, which states its size in a fixed place. Others would take an imaging library."""
+    if image[12:16] != b"IHDR" or len(image) < 24:
+        return 0
+    sides: tuple[int, int] = struct.unpack(">II", image[16:24])
+    return max(sides)
+
+
 def _refuse_nul(*texts: str) -> None:
     if any("\0" in text for text in texts):
         raise Refusal("INVALID_ARGUMENT", "PostgreSQL cannot store NUL in text")
 
 
-class Service:
+class InMemoryService:
+    """Topics, messages, cursors and participants. Its caller holds one lock around every use."""
+
     def __init__(self, max_page: int, max_batch: int, max_content: int | None) -> None:
-        self.max_content = max_content
-        self.max_page = max_page
-        self.max_batch = max_batch
-        self.sequence = 0
-        self.abort_lag = 0.0
         self.topics: dict[str, pb.Topic] = {}
         self.topics_by_slug: dict[str, pb.Topic] = {}
         self.logs: dict[str, list[pb.Message]] = {}
         self.messages: dict[str, pb.Message] = {}
+        # Both by agent and topic id. The second is where the cursor began, so nothing up to there was delivered.
         self.cursors: dict[tuple[str, str], int] = {}
         self.starting_points: dict[tuple[str, str], int] = {}
-        self.feeds: dict[str, dict[str, Feed]] = {}
+        # The active streams, by topic id and then by agent.
+        self.streams: dict[str, dict[str, OpenStream]] = {}
+        self._max_page = max_page
+        self._max_batch = max_batch
+        self._max_content = max_content
+        self._sequence = 0
+        self._takeover_delay = 0.0
         self._by_key: dict[tuple[str, str], pb.Message] = {}
         self._participants: dict[str, pb.Participant] = {}
         self._by_name: dict[tuple[str, AuthorType], pb.Participant] = {}
@@ -90,13 +109,15 @@ class Service:
 
     # Topics and messages
 
-    def add_topic(self, slug: str, display_name: str) -> pb.Topic:
+    def add_topic(self, topic_id: str, slug: str, display_name: str) -> pb.Topic:
         if slug in self.topics_by_slug:
             raise Refusal("ALREADY_EXISTS", f"there is a topic {slug!r} already")
-        topic = pb.Topic(id=str(uuid.uuid4()), slug=slug, display_name=display_name)
+        topic = pb.Topic(id=topic_id, slug=slug, display_name=display_name)
         topic.created_at.GetCurrentTime()
-        self.topics[topic.id], self.logs[topic.id], self.feeds[topic.id] = topic, [], {}
+        self.topics[topic_id] = topic
         self.topics_by_slug[slug] = topic
+        self.logs[topic_id] = []
+        self.streams[topic_id] = {}
         return topic
 
     def topic(self, topic_id: str) -> pb.Topic:
@@ -104,7 +125,9 @@ class Service:
             return topic
         raise Refusal("NOT_FOUND", "topic not found")
 
-    def append(self, topic_id: str, author: pb.Participant, content: str, parent_id: str | None) -> pb.Message:
+    def append(
+        self, topic_id: str, author: pb.Participant, content: str, parent_id: str | None, age: float = 0.0
+    ) -> pb.Message:
         if not content or content.isspace():
             raise Refusal("INVALID_ARGUMENT", "content is required")
         _refuse_nul(content)
@@ -119,18 +142,30 @@ class Service:
             if parent.reply_depth >= MAX_REPLY_DEPTH:
                 raise Refusal("FAILED_PRECONDITION", f"a reply may be at most {MAX_REPLY_DEPTH} deep")
             message.reply_to_message_id = parent.id
-            message.root_message_id, message.reply_depth = parent.root_message_id, parent.reply_depth + 1
-        self.sequence = message.sequence = self.sequence + 1
+            message.root_message_id = parent.root_message_id
+            message.reply_depth = parent.reply_depth + 1
+        self._sequence += 1
+        message.sequence = self._sequence
         message.created_at.GetCurrentTime()
+        if age:
+            now = message.created_at.ToNanoseconds()
+            message.created_at.FromNanoseconds(now - int(min(age * 1e9, now)))  # No earlier than 1970.
         self.logs[topic_id].append(message)
         self.messages[message.id] = message
-        for feed in self.feeds[topic_id].values():
-            feed.wake.set()
+        for stream in self.streams[topic_id].values():
+            stream.wake.set()
         return message
+
+    def messages_after(self, topic_id: str, sequence: int) -> list[pb.Message]:
+        log = self.logs[topic_id]
+        return log[bisect_right(log, sequence, key=_sequence_of) :]
+
+    def skip_sequences(self, count: int) -> None:
+        self._sequence += count
 
     def restore(self, sequence: int) -> None:
         """Forget all that came after a sequence, as a database that is restored from a backup does."""
-        self.sequence = sequence
+        self._sequence = sequence
         for topic_id, log in self.logs.items():
             self.logs[topic_id] = log[: bisect_right(log, sequence, key=_sequence_of)]
         self.messages = {key: message for key, message in self.messages.items() if message.sequence <= sequence}
@@ -153,7 +188,8 @@ class Service:
         if not request.idempotency_key:
             raise Refusal("INVALID_ARGUMENT", "idempotency_key is required")
         _refuse_nul(request.idempotency_key)
-        if self.max_content is not None and len(request.content) > self.max_content:
+        # Before the key, as a server validates a request before it asks its database.
+        if self._max_content is not None and len(request.content) > self._max_content:
             raise Refusal("INVALID_ARGUMENT", "content is too long")
         if original := self._by_key.get((agent, request.idempotency_key)):
             return pb.PostMessageResponse(message=original, duplicated=True)
@@ -178,10 +214,11 @@ class Service:
 
     def History(self, agent: str, request: pb.HistoryRequest) -> pb.HistoryResponse:
         log = self.logs[self.topic(request.topic_id).id]
-        before, after = request.before_sequence, request.after_sequence
+        before = request.before_sequence
+        after = request.after_sequence
         if min(before, after, request.limit) < 0 or (before and after):
             raise Refusal("INVALID_ARGUMENT", "set at most one bound, and nothing negative")
-        limit = min(request.limit or _DEFAULT_PAGE, self.max_page)
+        limit = min(request.limit or _DEFAULT_PAGE, self._max_page)
         if after:
             start = bisect_right(log, after, key=_sequence_of)
             return pb.HistoryResponse(messages=log[start : start + limit], has_more=start + limit < len(log))
@@ -190,43 +227,55 @@ class Service:
 
     # Delivery
 
-    def open_feed(self, agent: str, request: pb.SubscribeRequest) -> Feed:
+    def rewind(self, agent: str, topic_id: str) -> None:
+        self.cursors[agent, topic_id] = 0
+        self.starting_points[agent, topic_id] = 0
+
+    def delay_takeover_notice(self, seconds: float) -> None:
+        self._takeover_delay = seconds
+
+    def open_stream(self, agent: str, request: pb.SubscribeRequest) -> OpenStream:
         topic_id = self.topic(request.topic_id).id
         log = self.logs[topic_id]
-        cursor = self.cursors.setdefault((agent, topic_id), log[-1].sequence if log else 0)
+        head = log[-1].sequence if log else 0
+        cursor = self.cursors.setdefault((agent, topic_id), head)
         self.starting_points.setdefault((agent, topic_id), cursor)
-        if replaced := self.feeds[topic_id].get(agent):
+        if replaced := self.streams[topic_id].get(agent):
             aborted = Refusal("ABORTED", "the subscription was replaced")
-            if self.abort_lag:
-                timer = threading.Timer(self.abort_lag, replaced.end, [aborted])
+            if self._takeover_delay:
+                timer = threading.Timer(self._takeover_delay, replaced.end, [aborted])
                 timer.daemon = True
                 timer.start()
             else:
                 replaced.end(aborted)
-        feed = Feed(agent, topic_id, position=bisect_right(log, cursor, key=_sequence_of), backlog=len(log))
-        self.feeds[topic_id][agent] = feed
+        stream = OpenStream(agent, topic_id, position=bisect_right(log, cursor, key=_sequence_of), backlog=len(log))
+        self.streams[topic_id][agent] = stream
         self._update_presence(agent)
-        return feed
+        return stream
 
-    def unsent(self, feed: Feed) -> list[pb.Message]:
-        return self.logs[feed.topic_id][feed.position : feed.position + _FRAMES_AT_A_TIME]
+    def unsent(self, stream: OpenStream) -> list[pb.Message]:
+        return self.logs[stream.topic_id][stream.position : stream.position + _FRAMES_AT_A_TIME]
 
-    def close_feed(self, feed: Feed, status: Refusal) -> None:
-        feed.end(status)
-        if self.feeds[feed.topic_id].get(feed.agent) is feed:
-            del self.feeds[feed.topic_id][feed.agent]
-            self._update_presence(feed.agent)
+    def active_streams(self) -> list[OpenStream]:
+        return [stream for by_agent in self.streams.values() for stream in by_agent.values()]
+
+    def close_stream(self, stream: OpenStream, status: Refusal) -> None:
+        stream.end(status)
+        if self.streams[stream.topic_id].get(stream.agent) is stream:  # Otherwise it has been replaced.
+            del self.streams[stream.topic_id][stream.agent]
+            self._update_presence(stream.agent)
 
     def Acknowledge(self, agent: str, request: pb.AcknowledgeRequest) -> pb.AcknowledgeResponse:
         topic_id = self.topic(request.topic_id).id
-        feed = self.feeds[topic_id].get(agent)
-        if feed is None or feed.id != request.subscription_id:
+        stream = self.streams[topic_id].get(agent)
+        if stream is None or stream.id != request.subscription_id:
             raise Refusal("FAILED_PRECONDITION", "the subscription id is stale")
         if request.ready:
             raise Refusal("INVALID_ARGUMENT", "ready must be unset")
-        if not 0 < request.last_ack_sequence <= feed.delivered:
+        if not 0 < request.last_ack_sequence <= stream.delivered:
             raise Refusal("INVALID_ARGUMENT", "this subscription has not delivered that sequence")
-        cursor = self.cursors[agent, topic_id] = max(self.cursors[agent, topic_id], request.last_ack_sequence)
+        cursor = max(self.cursors[agent, topic_id], request.last_ack_sequence)
+        self.cursors[agent, topic_id] = cursor
         return pb.AcknowledgeResponse(last_ack_sequence=cursor)
 
     # Participants
@@ -242,7 +291,8 @@ class Service:
         else:
             new.display_name = name
         new.created_at.GetCurrentTime()
-        self._participants[new.author_id] = self._by_name[name, kind] = new
+        self._participants[new.author_id] = new
+        self._by_name[name, kind] = new
         return new
 
     def GetMyParticipant(self, agent: str, request: pb.GetMyParticipantRequest) -> pb.Participant:
@@ -256,8 +306,8 @@ class Service:
     def BatchGetParticipants(
         self, agent: str, request: pb.BatchGetParticipantsRequest
     ) -> pb.BatchGetParticipantsResponse:
-        if len(request.author_ids) > self.max_batch:
-            raise Refusal("INVALID_ARGUMENT", f"at most {self.max_batch} author ids")
+        if len(request.author_ids) > self._max_batch:
+            raise Refusal("INVALID_ARGUMENT", f"at most {self._max_batch} author ids")
         found = map(self._participants.get, dict.fromkeys(request.author_ids))
         return pb.BatchGetParticipantsResponse(participants=filter(None, found))
 
@@ -272,7 +322,9 @@ class Service:
         texts = request.display_name, request.role, request.bio, request.status_text
         _refuse_nul(*texts, *request.aliases.keys(), *request.aliases.values())
         me = self._edit(agent)
-        me.display_name, me.role, me.bio = request.display_name, request.role, request.bio
+        me.display_name = request.display_name
+        me.role = request.role
+        me.bio = request.bio
         me.status_text = request.status_text
         me.aliases.clear()
         me.aliases.update(request.aliases)
@@ -282,7 +334,8 @@ class Service:
         self, agent: str, request: pb.SyncMyTopicMembershipsRequest
     ) -> pb.SyncMyTopicMembershipsResponse:
         ids = dict.fromkeys(self.topic(topic_id).id for topic_id in request.topic_ids)
-        old, new = self._memberships[agent], set(ids)
+        old = self._memberships[agent]
+        new = set(ids)
         self._memberships[agent] = new
         return pb.SyncMyTopicMembershipsResponse(topic_ids=ids, added=len(new - old), removed=len(old - new))
 
@@ -291,11 +344,7 @@ class Service:
         detected = checks.image_type(image)
         if detected is None or request.content_type not in ("", detected):
             raise Refusal("INVALID_ARGUMENT", "the avatar must be a PNG, JPEG or WebP image of the declared type")
-        # Decoding would take an imaging library. A PNG at least states its size in a fixed place.
-        has_png_header = image[12:16] == b"IHDR" and len(image) >= 24
-        if len(image) > _MAX_AVATAR_BYTES or (
-            has_png_header and max(struct.unpack(">II", image[16:24])) > _MAX_AVATAR_SIDE
-        ):
+        if len(image) > _MAX_AVATAR_BYTES or _longest_side(image) > _MAX_AVATAR_SIDE:
             raise Refusal("INVALID_ARGUMENT", f"the avatar may be at most 1 MiB and {_MAX_AVATAR_SIDE} pixels a side")
         me = self._edit(agent)
         me.avatar_hash = hashlib.sha256(image).hexdigest()
@@ -314,7 +363,8 @@ class Service:
 
     def _update_presence(self, agent: str) -> None:
         me = self.participant(agent)
-        online = any(agent in feeds for feeds in self.feeds.values())
-        me.presence_version += online != me.online
+        online = any(agent in by_agent for by_agent in self.streams.values())
+        if online != me.online:
+            me.presence_version += 1
         me.online = online
         me.last_seen_at.GetCurrentTime()

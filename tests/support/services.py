@@ -11,7 +11,7 @@ from .link import Link
 from .waiting import clean_environment
 
 
-class Service:
+class Controls:
     """A server with the topic ``ops``, on which the agent ``bot`` is the usual consumer."""
 
     def __init__(self):
@@ -39,15 +39,21 @@ class Service:
             client.close()
 
 
-class FakeService(Service):
+class FakeService(Controls):
     def __init__(self, **options):
         self.server = FakeChatServer(**options)
         self.link = Link(self.server.address)
         self.address = self.link.address
-        self.token, self.calls, self.delay = self.server.token, self.server.calls, self.server.delay
-        self.streams, self.end_streams = self.server.open_streams, self.server.drop_streams
-        self.fail, self.rotate_token = self.server.fail_next, self.server.rotate_token
-        self.reset, self.freeze, self.restore = self.link.reset, self.link.freeze, self.server.restore
+        self.token = self.server.token
+        self.rotate_token = self.server.rotate_token
+        self.calls = self.server.calls
+        self.streams = self.server.open_streams
+        self.fail = self.server.fail_next
+        self.delay = self.server.delay
+        self.end_streams = self.server.drop_streams
+        self.restore = self.server.restore
+        self.reset = self.link.reset
+        self.freeze = self.link.freeze
         super().__init__()
 
     def add_topic(self, slug):
@@ -92,13 +98,20 @@ class FakeService(Service):
         self.server.close()
 
 
-class PeerService(Service):
+class PeerService(Controls):
     def __init__(self, *flags):
-        self.peer = peer = Peer(*flags)
-        self.address = peer.address
-        self.add_topic, self.calls, self.delay, self.streams = peer.topic, peer.calls, peer.delay, peer.streams
-        self.reset, self.freeze, self.down, self.up = peer.reset, peer.freeze, peer.down, peer.up
-        self.connections, self.restore = peer.connections, peer.restore
+        self.peer = Peer(*flags)
+        self.address = self.peer.address
+        self.add_topic = self.peer.topic
+        self.calls = self.peer.calls
+        self.streams = self.peer.streams
+        self.connections = self.peer.connections
+        self.delay = self.peer.delay
+        self.restore = self.peer.restore
+        self.reset = self.peer.reset
+        self.freeze = self.peer.freeze
+        self.down = self.peer.down
+        self.up = self.peer.up
         self._rotations = {}
         super().__init__()
 
