@@ -2,45 +2,23 @@ import json
 import os
 import pty
 import re
-import select
+import shutil
 import signal
 import socket
 import subprocess
-import sys
-import termios
 import threading
+from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from importlib import metadata
 from types import SimpleNamespace
 
 import pytest
 
-from laichat_client import Agent, Client
 from laichat_client._cli.transcript import batches
 from laichat_client.testing import FakeChatServer
 
+from .support.command import ASCII_LOCALE, COMMAND, TIME, failure, output, run
 from .support.waiting import Child, clean_environment, until
-
-COMMAND = [sys.executable, "-m", "laichat_client"]
-TIME = r"\d{4}-\d\d-\d\d \d\d:\d\d:\d\d"
-
-
-def run(env, *arguments, **options):
-    options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, **options}
-    done = subprocess.run([*COMMAND, *map(str, arguments)], env=env, timeout=60, **options)
-    return done.returncode, (done.stdout or b"").decode(), (done.stderr or b"").decode()
-
-
-def output(service, *arguments, **options):
-    status, out, errors = run(service.environment(), *arguments, **options)
-    assert (status, errors) == (0, "")
-    return out
-
-
-def failure(env, *arguments, **options):
-    status, _, errors = run(env, *arguments, **options)
-    assert status > 0 and errors.startswith("laichat: ") and errors.count("\n") == 1, errors
-    return errors
 
 
 def test_tables_are_aligned_also_with_wide_characters(fake):
@@ -246,56 +224,6 @@ def test_doctor_names_the_cure_for_the_first_failure(fake, certificates):
         web.shutdown()
 
 
-def test_the_sandbox_lets_a_person_chat_with_an_agent(monkeypatch):
-    with Child("-m", "laichat_client", "sandbox", "--topic", "ops", "--topic", "dev", env=clean_environment()) as child:
-        while "Ctrl-D" not in (line := child.line()):
-            if line.startswith("export "):
-                monkeypatch.setenv(*line.removeprefix("export ").split("="))
-        child.tell("typed before the agent started")
-        assert child.line().endswith("#1 You: typed before the agent started")
-        agent = Agent(Client.from_env(), ["ops", "dev"])
-        agent.on_message()(lambda d: d.reply("heard"))
-        with agent.client, agent:
-            assert child.line().endswith("#2 helper [agent] (reply to #1): heard")
-            child.tell(":reply 2 thanks")
-            assert child.line().endswith("#3 You (reply to #2): thanks") and "#4" in child.line()
-            assert [member.agent_id for member in agent.client.list_topic_participants("dev")] == ["helper"]
-        child.tell(":quit\n:reply\n:topic dev\n:) elsewhere")
-        child.process.stdin.close()
-        status, rest, errors = child.finish()
-    assert status == 0 and re.fullmatch(f"-- dev --\n{TIME} #5 You: :\\) elsewhere\n", rest)
-    assert errors.count(":reply N TEXT") == 2
-
-
-def test_the_sandbox_keeps_a_half_typed_line_and_restores_the_terminal_when_it_is_terminated():
-    pytest.importorskip("readline")
-    ours, theirs = pty.openpty()
-    seen = bytearray()
-
-    def shows(pattern):
-        if select.select([ours], [], [], 0)[0]:
-            seen.extend(os.read(ours, 4096))
-        return re.search(pattern, seen)
-
-    def echoes():
-        return termios.tcgetattr(theirs)[3] & termios.ECHO
-
-    env = clean_environment(NO_COLOR="1", TERM="xterm")
-    with open(ours, "wb", 0) as keys, open(theirs, "wb") as tty:
-        child = subprocess.Popen([*COMMAND, "sandbox"], stdin=tty, stdout=tty, stderr=tty, env=env)
-        try:
-            until(lambda: shows(rb"Ctrl-D") and not echoes())
-            keys.write(b"half")
-            until(lambda: shows(rb"half"))
-            address, token = (shows(rb"%s=(\S+)" % name)[1].decode() for name in (b"ADDRESS", b"TOKEN"))
-            with Client(address, token, insecure=True) as client:
-                client.post_message("general", "hello")
-            until(lambda: shows(rb"half\r\x1b\[K.*: hello\r\nhalf$"))
-        finally:
-            child.terminate()
-        assert child.wait(30) == 143 and echoes()
-
-
 def test_version():
     assert run(clean_environment(), "--version") == (0, f"laichat {metadata.version('laichat-client')}\n", "")
 
@@ -317,13 +245,78 @@ def test_skip_waits_for_a_server_that_is_slow_to_begin(fake):
     assert output(fake, "skip", "ops", sequence) and fake.cursor() == sequence
 
 
-def test_the_sandbox_hosts_a_team_with_two_variables_each():
-    with Child("-m", "laichat_client", "sandbox", "--agent", "ann", "--agent", "bob", env=clean_environment()) as child:
-        exports = []
-        while "Ctrl-D" not in (line := child.line()):
-            exports += re.findall("export (.*)=(.*)", line)
-        assert [name for name, _ in exports] == ["LAICHAT_ADDRESS", "LAICHAT_TOKEN"] * 2
-        for name, address, token in zip(["ann", "bob"], exports[::2], exports[1::2], strict=True):
-            with Client(address[1], token[1]) as client:
-                assert client.get_my_participant().agent_id == name
-                assert len(client.list_topic_participants("general")) == 2
+def test_text_is_utf_8_in_an_ascii_locale(service, client):
+    env = service.environment(**ASCII_LOCALE)
+    service.add_topic("чат")
+    assert run(env, "post", "чат", "Привет", "--key", "ключ")[::2] == (0, "")
+    assert client.post_message("чат", "Привет", idempotency_key="ключ").duplicated
+    assert run(env, "history", "чат")[1].endswith(": Привет\n")
+    assert "no topic 'нет'" in failure(env, "history", "нет")
+
+
+def test_doctor_names_the_cure_for_an_agent_without_a_profile(fake):
+    fake.fail("GetMyParticipant", "NOT_FOUND")
+    status, out, errors = run(fake.environment(), "doctor")
+    assert (status, out.splitlines()[-1].split()[:2]) == (1, ["ok", "token"])
+    assert errors.startswith("laichat: profile: ") and "update_profile(" in errors
+
+
+def test_the_cure_that_doctor_names_for_an_unregistered_agent_works(start_peer):
+    service = start_peer("-unregistered")
+    assert "update_profile(display_name=" in failure(service.environment(), "doctor")
+    service.client().update_profile(display_name="Mira")
+    assert output(service, "doctor").endswith("you are bot, shown as Mira\n")
+
+
+def test_a_slug_with_a_capital_works_on_a_server_that_refuses_capitals(start_peer):
+    service = start_peer("-strict-slugs")
+    output(service, "post", "Ops", "hello")
+    assert output(service, "history", "Ops").endswith(": hello\n")
+
+
+@contextmanager
+def as_first_process(env, *arguments):
+    """Start the command as a container does. Yields the process, and a function that sends it SIGTERM."""
+    unshare = ["unshare", "--user", "--map-root-user", "--pid", "--fork", "--kill-child"]
+    if not shutil.which("unshare") or subprocess.run([*unshare, "true"], capture_output=True).returncode:
+        pytest.skip("this machine cannot make a PID namespace")
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    # unshare itself ignores SIGTERM while it waits, so the signal can go to the whole group.
+    with subprocess.Popen([*unshare, *COMMAND, *arguments], env=env, start_new_session=True, **pipes) as process:
+        try:
+            yield process, lambda: os.killpg(process.pid, signal.SIGTERM)
+        finally:
+            process.kill()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "slow_call"),
+    [
+        (["tail", "ops"], "History"),
+        (["skip", "ops", "1"], "Subscribe"),
+        (["doctor"], "GetMyParticipant"),
+    ],
+)
+def test_a_command_exits_on_sigterm_as_a_containers_first_process(fake, arguments, slow_call):
+    fake.say()
+    fake.delay(slow_call, 600)
+    with as_first_process(fake.environment(), *arguments, "--timeout=600") as (process, terminate):
+        until(lambda: fake.calls(slow_call))
+        terminate()
+        assert (process.wait(30), process.stderr.read()) == (143, b"")
+
+
+def test_sigterm_ends_a_first_process_whose_output_nobody_reads(fake):
+    fake.say(5, size=100_000)
+    env = fake.environment(PYTHONUNBUFFERED="")
+    with as_first_process(env, "history", "ops") as (process, terminate):
+        assert process.stdout.read(1)
+        terminate()
+        assert process.wait(30) == 143
+
+
+def test_elsewhere_a_command_dies_of_sigterm_as_supervisors_expect(fake):
+    with Child("-m", "laichat_client", "tail", "ops", env=fake.environment()) as child:
+        until(lambda: fake.calls("History"))
+        child.process.terminate()
+        assert child.finish() == (-signal.SIGTERM, "", "")

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import io
 import os
 import sys
 from argparse import Namespace
@@ -13,7 +12,7 @@ from .._transport import settings
 from .._transport.auth import Bearer, FileToken
 from ..errors import ChatError, TokenError, UnavailableError
 from .arguments import parse
-from .terminal import note
+from .terminal import discard_output, exit_on_sigterm, note, prepare_streams
 
 _SHORTEST_SECRET = 6  # Anything shorter would be found inside ordinary words.
 
@@ -21,21 +20,20 @@ _SHORTEST_SECRET = 6  # Anything shorter would be found inside ordinary words.
 def main(argv: Sequence[str] | None = None) -> int:
     # gRPC's core would add log lines of its own to every failed handshake.
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
-    for stream in ("stdin", "stdout", "stderr"):
-        if getattr(sys, stream) is None:  # Closed, as some supervisors leave it.
-            setattr(sys, stream, open(os.devnull, "r+"))  # noqa: SIM115
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")
+    prepare_streams()
+    # The kernel drops a SIGTERM for a container's first process unless that has a handler.
+    # Other processes keep the default, since systemd counts dying of the signal as a clean stop.
+    if os.getpid() == 1:
+        exit_on_sigterm()
     options = Namespace()
     try:
         options = parse(sys.argv[1:] if argv is None else argv)
         options.command(options)
     except KeyboardInterrupt:
-        return 130
+        return 130  # This and 141 are what a shell shows after SIGINT and SIGPIPE.
     except (ChatError, ValueError, OSError) as error:
         if isinstance(error, OSError):
-            # What is still buffered would fail once more at exit, with a traceback.
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            discard_output()
         if isinstance(error, BrokenPipeError):
             return 141
         hint = "; try laichat doctor" if isinstance(error, UnavailableError) else ""
@@ -49,7 +47,8 @@ def _without_tokens(text: str, options: Namespace) -> str:
     tokens = [settings.variable("TOKEN")]
     path = getattr(options, "token_file", settings.variable("TOKEN_FILE"))
     with contextlib.suppress(TokenError):
-        tokens.append(FileToken(path)() if os.path.isfile(os.path.expanduser(path)) else "")
+        if os.path.isfile(os.path.expanduser(path)):  # Reading a pipe a second time would hang.
+            tokens.append(FileToken(path)())
     for token in tokens:
         if len(token) >= _SHORTEST_SECRET:
             text = Bearer(token).redact(text)

@@ -33,6 +33,11 @@ def _sequence(text: str) -> int:
     return _count(text.strip().removeprefix("#"))
 
 
+def _text(text: str) -> str:
+    """Read as UTF-8 the bytes that the locale could not decode, as in an ASCII one."""
+    return text.encode(errors="surrogateescape").decode(errors="surrogateescape")
+
+
 def parse(argv: Sequence[str]) -> argparse.Namespace:
     # Without defaults, so that these work before and after the command and only override the environment.
     shared = _Parser(add_help=False, argument_default=argparse.SUPPRESS)
@@ -46,18 +51,20 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     shared.add_argument("--timeout", type=float, metavar="SECONDS", help="for each call (default: 10; doctor: 4)")
     shared.add_argument("--json", action="store_true", help="print one JSON object a line")
 
+    # No abbreviations, here or below: with them, --token would pass for --token-file.
     description = "Look into an l-ai-chat service, or try an agent without one."
     parser = _Parser(prog="laichat", description=description, parents=[shared], allow_abbrev=False)
     parser.add_argument("--version", action="version", version=f"laichat {__version__}")
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
 
     def command(run: Callable[[argparse.Namespace], None], *, topic: bool = False, connects: bool = True) -> _Parser:
+        parents = [shared] if connects else []
         sub = subparsers.add_parser(
-            run.__name__, help=run.__doc__, description=run.__doc__, parents=[shared] * connects, allow_abbrev=False
+            run.__name__, help=run.__doc__, description=run.__doc__, parents=parents, allow_abbrev=False
         )
         sub.set_defaults(command=run)
         if topic:
-            sub.add_argument("topic", metavar="TOPIC", help="a slug or a UUID")
+            sub.add_argument("topic", type=_text, metavar="TOPIC", help="a slug or a UUID")
         return sub
 
     command(commands.topics)
@@ -72,9 +79,9 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     command(commands.tail, topic=True)
 
     post = command(commands.post, topic=True)
-    post.add_argument("text", metavar="TEXT", help="the content; - reads it from standard input")
+    post.add_argument("text", type=_text, metavar="TEXT", help="the content; - reads it from standard input")
     post.add_argument("--reply-to", metavar="MESSAGE", help="the parent's id, or its sequence as history shows it")
-    post.add_argument("--key", help="an idempotency key: repeating the command with it posts nothing")
+    post.add_argument("--key", type=_text, help="an idempotency key: repeating the command with it posts nothing")
 
     skip = command(commands.skip, topic=True)
     skip.add_argument("sequence", type=_sequence, metavar="SEQUENCE", help="it must be the first unacknowledged one")
@@ -82,13 +89,16 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     command(doctor.doctor)
 
     play = command(sandbox.sandbox, connects=False)
-    play.add_argument("--topic", action="append", metavar="SLUG", help="may be repeated (default: general)")
-    play.add_argument("--agent", action="append", metavar="ID", help="an agent's id; may be repeated (default: helper)")
-    play.add_argument("--name", default="You", help="your name in the chat (default: You)")
-    play.add_argument("--port", type=_count, default=0, help="a fixed port instead of a free one")
+    play.add_argument("--topic", type=_text, action="append", metavar="SLUG", help="may be repeated (default: general)")
+    play.add_argument(
+        "--agent", type=_text, action="append", metavar="ID", help="an agent's id; may be repeated (default: helper)"
+    )
+    play.add_argument("--name", type=_text, default="You", help="your name in the chat (default: You)")
+    play.add_argument("--port", type=_count, default=0, help="a fixed port, with which agents survive a restart")
 
     if any(word.partition("=")[0] == "--token" for word in argv):
         parser.error("the token is never a flag, as other users could read it; set LAICHAT_TOKEN or use --token-file")
+    # argparse's own error for extra arguments would repeat them.
     options, extra = parser.parse_known_args(argv)
     if extra:
         flag = re.match(r"--[a-z-]+|-[a-zA-Z]", extra[0])

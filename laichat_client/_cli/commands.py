@@ -26,8 +26,11 @@ _SETTINGS = ("address", "insecure", "ca_file", "cert_file", "key_file", "timeout
 _SKIP_WAIT = 5  # A server may take seconds to begin a replay.
 
 
-def connect(options: Namespace) -> Client:
+def connect(options: Namespace, *, default_timeout: float | None = None) -> Client:
+    """Make a client from the environment and the flags."""
     overrides = {name: getattr(options, name) for name in _SETTINGS if name in options}
+    if default_timeout is not None:
+        overrides.setdefault("timeout", default_timeout)
     if "token_file" in options:
         overrides["token"] = FileToken(options.token_file)
     return Client.from_env(**overrides)
@@ -65,7 +68,8 @@ def history(options: Namespace) -> None:
             messages = client.history(options.topic, after=options.after or 0, limit=options.limit)
         else:
             messages = _latest(client, options.topic, _DEFAULT_LIMIT if options.limit is None else options.limit)
-        show, progress = transcript.writer(client, as_json="json" in options), Progress()
+        show = transcript.writer(client, as_json="json" in options)
+        progress = Progress()
         for batch in transcript.batches(messages):
             show(batch)
             progress.add(len(batch))
@@ -74,23 +78,26 @@ def history(options: Namespace) -> None:
 
 def _latest(client: Client, topic: str, limit: int) -> Iterator[Message]:
     """Walk back to find the start and then forward again, which takes no memory."""
-    start = count = 0
+    start = 0
+    count = 0
     for message in client.history(topic, limit=limit):
-        start, count = message.sequence - 1, count + 1
+        start = message.sequence - 1
+        count += 1
     return client.history(topic, after=start, limit=count)
 
 
 def tail(options: Namespace) -> None:
     """follow a topic's new messages, without disturbing its subscriber"""
     with connect(options) as client:
-        feed = transcript.LiveTranscript(client, options.topic, transcript.writer(client, as_json="json" in options))
-        policy, failing = service_of(client).transport.retry_policy(), False
+        live = transcript.LiveTranscript(client, options.topic, transcript.writer(client, as_json="json" in options))
+        policy = service_of(client).transport.retry_policy()
+        failing = False
         if sys.stderr.isatty():
             note(f"following {options.topic}; Ctrl-C ends it")
         while True:
             time.sleep(_POLL_INTERVAL)
             try:
-                feed.update()
+                live.update()
             except ChatError as error:
                 if not policy.should_retry(error, time.monotonic()):
                     raise
@@ -112,8 +119,9 @@ def skip(options: Namespace) -> None:
         with client.subscribe(topic, max_queued=1) as sub:
             first = next(sub.drain(_SKIP_WAIT), None)
             if first is None or first.message.id != message.id:
-                state = f"the server delivered none within {_SKIP_WAIT} s"
-                if first:
+                if first is None:
+                    state = f"the server delivered none within {_SKIP_WAIT} s"
+                else:
                     state = f"let the consumer handle #{first.message.sequence} first"
                 raise ValueError(
                     f"#{message.sequence} is not the first unacknowledged message of {topic.slug!r}: {state}"

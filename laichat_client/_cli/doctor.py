@@ -16,7 +16,7 @@ from .._client import Client, service_of
 from .._transport.status import failed_to_connect
 from .._transport.text import printable
 from .._transport.tls import Tls, is_fatal_tls_error, tls_hint
-from ..errors import ChatError, DeadlineExceededError, RpcError, UnavailableError
+from ..errors import ChatError, DeadlineExceededError, NotFoundError, RpcError, UnavailableError
 from ..models import Participant
 from .commands import connect
 from .terminal import GREEN, paint, uses_colour, write
@@ -25,6 +25,7 @@ from .terminal import GREEN, paint, uses_colour, write
 _PROXY_VARIABLES = ("grpc_proxy", "https_proxy", "http_proxy")
 _EXEMPTION_VARIABLES = ("no_grpc_proxy", "no_proxy")
 _TIMEOUT = 4.0
+UNREGISTERED_CURE = "the agent has none yet, and needs one; let it call client.update_profile(display_name=...) once"
 _CURES = {
     "UNAUTHENTICATED": "token: the server refuses it; check LAICHAT_TOKEN or LAICHAT_TOKEN_FILE, or get a new one",
     "PERMISSION_DENIED": "token: it is valid but may not do this; ask the service's operator for access",
@@ -42,9 +43,8 @@ def doctor(options: Namespace) -> None:
 
 
 def _findings(options: Namespace) -> Iterator[tuple[str, str]]:
-    options.timeout = getattr(options, "timeout", _TIMEOUT)
     try:
-        client = connect(options)
+        client = connect(options, default_timeout=_TIMEOUT)
         transport = service_of(client).transport
         transport.endpoint.auth.bearer()  # A token file is otherwise first read by a call.
     except ChatError as error:
@@ -60,12 +60,7 @@ def _findings(options: Namespace) -> Iterator[tuple[str, str]]:
         yield "proxy", f"gRPC connects through the proxy in {proxy}" if proxy else "none is used"
         route_cure = f"; if the proxy in {proxy} cannot reach {host}, add it to {exemptions}" if proxy else ""
 
-        direct = (
-            not proxy
-            and port.isdecimal()
-            and "/" not in host
-            and not host.startswith(("dns:", "ipv4:", "ipv6:", "unix"))
-        )
+        direct = not proxy and _is_host_and_port(host, port)
         if direct:
             _dial(host, int(port), transport.timeout)
             yield "connection", f"{client.address} accepts connections"
@@ -78,10 +73,18 @@ def _findings(options: Namespace) -> Iterator[tuple[str, str]]:
             yield "connection", "the server answers"
         yield "TLS", "the server's certificate is trusted" if secure else "off; fit only for a trusted network"
 
+        if isinstance(answer, NotFoundError):
+            yield "token", "the server accepts it"
+            raise ChatError(f"profile: {UNREGISTERED_CURE} ({answer.code}: {answer.details})")
         if isinstance(answer, RpcError):
             raise ChatError(f"{_CURES.get(answer.code, 'server: it failed; see its log')} ({answer})")
         name = f", shown as {answer.display_name}" if answer.display_name else ""
         yield "token", f"you are {answer.agent_id or answer.author_id}{name}"
+
+
+def _is_host_and_port(host: str, port: str) -> bool:
+    """Whether a plain socket can dial the address. gRPC also takes targets such as ``unix:path``."""
+    return port.isdecimal() and "/" not in host and not host.startswith(("dns:", "ipv4:", "ipv6:", "unix"))
 
 
 def _proxy_for(host: str) -> tuple[str | None, str]:
@@ -90,7 +93,8 @@ def _proxy_for(host: str) -> tuple[str | None, str]:
     exemptions = next((name for name in _EXEMPTION_VARIABLES if name in os.environ), "no_proxy")
     if variable is None or not os.environ[variable].lower().startswith("http://") or host.startswith("unix:"):
         return None, exemptions
-    host = re.sub(r"^(dns://[^/]*/|dns:|ipv[46]:)\[?", "", host)
+    host = re.sub(r"^(dns://[^/]*/|dns:|ipv[46]:)\[?", "", host)  # Drop gRPC's scheme.
+    # An entry is a domain, which covers its subdomains, or a network.
     for entry in filter(None, map(str.strip, os.environ.get(exemptions, "").lower().split(","))):
         if f".{host}".endswith("." + entry.removeprefix(".")):
             return None, exemptions

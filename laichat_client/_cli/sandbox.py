@@ -4,65 +4,74 @@ from __future__ import annotations
 
 import contextlib
 import importlib
-import io
 import re
-import signal
 import sys
 import threading
 from argparse import Namespace
 from collections.abc import Callable, Iterator
 
+from .._client import Client
+from .._transport import checks
 from .._transport.text import printable, trimmed
 from ..errors import ChatError
-from ..models import Message, Topic
-from ..testing import FakeChatServer
+from ..models import Message
 from .commands import find_message
-from .terminal import note, write
+from .sandbox_server import SandboxServer
+from .terminal import exit_on_sigterm, note, write
 from .transcript import LiveTranscript, Transcript
 
 _POLL_INTERVAL = 0.1
-_COMMANDS = ":reply N TEXT answers message N, :topic SLUG changes the topic"
+_COMMANDS = ":reply N TEXT answers message N, :topic SLUG changes the topic, :as NAME changes who you are"
+# Any of these, left over from work with the real service, would clash with the sandbox's two variables.
+_CLASHING_VARIABLES = ("LAICHAT_TOKEN_FILE", "LAICHAT_CA_FILE", "LAICHAT_CERT_FILE", "LAICHAT_KEY_FILE")
 
 
 def sandbox(options: Namespace) -> None:
     """run a fake server, and chat as a person with the agents that you are writing"""
     slugs = list(dict.fromkeys(slug.strip() for slug in options.topic or ["general"]))
     agents = list(dict.fromkeys(agent.strip() for agent in options.agent or ["helper"]))
-    if isinstance(sys.stdin, io.TextIOWrapper):
-        sys.stdin.reconfigure(errors="replace")
+    name = checks.text("--name", options.name).strip()
     if sys.stdin.isatty() and sys.stdout.isatty():
         with contextlib.suppress(ImportError):  # Not every Python has it.
             importlib.import_module("readline")  # Gives input() arrow keys, and lines of over 4 KiB.
-    # As an exception, so that readline puts the terminal back in order.
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-    with FakeChatServer(port=options.port) as server:
-        topics = {slug: server.add_topic(slug) for slug in slugs}
-        for agent in agents:
-            for topic in topics.values():
-                # With a cursor from the start, the agent also gets what was typed before it connected.
-                server.rewind(agent, topic)
-            server.client(agent).sync_topic_memberships(slugs)
-        screen = _Screen(server, slugs)
+    exit_on_sigterm()  # Dying at once would leave the terminal as readline has set it, without an echo.
+    with SandboxServer(options.port, slugs, agents) as server:
+        client = server.client("sandbox")
+        screen = _Screen(client, slugs)
         write(_instructions(server, agents, slugs))
         done = threading.Event()
         watcher = threading.Thread(target=screen.watch, args=[done], daemon=True)
         watcher.start()
         try:
-            _chat(server, screen, topics, options.name)
+            _Keyboard(server, client, slugs, name).run()
         finally:
             done.set()
             watcher.join()
 
 
-def _instructions(server: FakeChatServer, agents: list[str], slugs: list[str]) -> Iterator[str]:
+def _instructions(server: SandboxServer, agents: list[str], slugs: list[str]) -> Iterator[str]:
+    windows = sys.platform == "win32"
+    shell = "PowerShell" if windows else "terminal"
+    commands = _powershell_commands if windows else _posix_commands
+    end_of_input = "Ctrl-Z and then Enter" if windows else "Ctrl-D"
     # The comments hold no quotes, which would derail a paste into zsh.
     for agent in agents:
-        yield printable(f"# Paste this into the terminal of the agent @{agent}:")
-        yield "unset LAICHAT_TOKEN_FILE LAICHAT_CA_FILE LAICHAT_CERT_FILE LAICHAT_KEY_FILE"
-        yield f"export LAICHAT_ADDRESS=http://{server.address}"
-        yield f"export LAICHAT_TOKEN={server.token(agent)}"
+        yield printable(f"# Paste this into the {shell} of the agent @{agent}:")
+        yield from commands({"LAICHAT_ADDRESS": f"http://{server.address}", "LAICHAT_TOKEN": server.token(agent)})
     yield printable(f"# Topics: {', '.join(slugs)}. Type a message for {slugs[0]}.")
-    yield f"# {_COMMANDS}, Ctrl-D ends."
+    yield f"# {_COMMANDS}, {end_of_input} ends."
+
+
+def _posix_commands(variables: dict[str, str]) -> Iterator[str]:
+    yield f"unset {' '.join(_CLASHING_VARIABLES)}"
+    for name, value in variables.items():
+        yield f"export {name}={value}"
+
+
+def _powershell_commands(variables: dict[str, str]) -> Iterator[str]:
+    yield "; ".join(f"$env:{name}=$null" for name in _CLASHING_VARIABLES)
+    for name, value in variables.items():
+        yield f"$env:{name}='{value}'"
 
 
 def _typed_lines() -> Iterator[str]:
@@ -82,38 +91,60 @@ def _above_the_typed_line() -> Iterator[None]:
         print(printable(readline.get_line_buffer().rstrip("\n")), end="", flush=True)
 
 
-def _chat(server: FakeChatServer, screen: _Screen, topics: dict[str, Topic], name: str) -> None:
-    topic = next(iter(topics.values()))
-    for line in filter(None, map(trimmed, _typed_lines())):
-        command, _, rest = line.partition(" ")
-        try:
-            if command == ":topic":
-                if rest.strip() not in topics:
-                    raise ValueError(f"the topics are {', '.join(topics)}")
-                topic = topics[rest.strip()]
-            elif command == ":reply":
-                number, _, text = rest.strip().partition(" ")
-                if not text:
-                    raise ValueError(_COMMANDS)
-                server.say(topic, text, author=name, reply_to=find_message(screen.client, topic, number))
-            elif re.fullmatch(":[a-z]{2,}", command):
-                raise ValueError(f"there is no {command}; {_COMMANDS}")
-            else:
-                server.say(topic, line, author=name)
-        except (ChatError, ValueError) as error:
-            note(str(error))
+class _Keyboard:
+    """Posts each typed line, or obeys it if it is a command."""
+
+    def __init__(self, server: SandboxServer, client: Client, slugs: list[str], name: str) -> None:
+        self._server = server
+        self._client = client
+        self._topics = {slug: client.get_topic(slug) for slug in slugs}
+        self._topic = self._topics[slugs[0]]
+        self._name = name
+
+    def run(self) -> None:
+        for typed in _typed_lines():
+            if line := trimmed(typed):
+                try:
+                    self._obey(line)
+                except (ChatError, ValueError) as error:
+                    note(str(error))
+
+    def _obey(self, line: str) -> None:
+        command, rest = _first_word(line)
+        if command == ":topic":
+            if rest not in self._topics:
+                raise ValueError(f"the topics are {', '.join(self._topics)}")
+            self._topic = self._topics[rest]
+        elif command == ":as":
+            self._name = checks.text("the name after :as", rest)
+        elif command == ":reply":
+            number, text = _first_word(rest)
+            if not text:
+                raise ValueError(_COMMANDS)
+            parent = find_message(self._client, self._topic, number)
+            self._server.say(self._topic, text, author=self._name, reply_to=parent)
+        elif re.fullmatch(":[a-z]{2,}", command):  # A mistyped command, and not a smiley such as :p.
+            raise ValueError(f"there is no {command}; {_COMMANDS}")
+        else:
+            self._server.say(self._topic, line, author=self._name)
+
+
+def _first_word(text: str) -> tuple[str, str]:
+    """Return the first word and the rest."""
+    word, _, rest = text.partition(" ")
+    return word, rest.strip()
 
 
 class _Screen:
     """Shows the messages of all topics."""
 
-    def __init__(self, server: FakeChatServer, slugs: list[str]) -> None:
-        self.client = server.client("sandbox")
+    def __init__(self, client: Client, slugs: list[str]) -> None:
+        self._client = client
         self._shown_topic = slugs[0]
-        self._transcripts = [LiveTranscript(self.client, slug, self._printer_for(slug)) for slug in slugs]
+        self._transcripts = [LiveTranscript(client, slug, self._printer_for(slug)) for slug in slugs]
 
     def watch(self, done: threading.Event) -> None:
-        last_round = False
+        last_round = False  # One more after the input has ended, so that its last lines show too.
         with contextlib.suppress(BrokenPipeError):
             while not last_round:
                 last_round = done.wait(_POLL_INTERVAL)
@@ -126,6 +157,6 @@ class _Screen:
                 if slug != self._shown_topic:
                     self._shown_topic = slug
                     write([printable(f"-- {slug} --")])
-                Transcript(self.client).write(batch)  # A new one each time, so that a rename shows at once.
+                Transcript(self._client).write(batch)  # A new one each time, so that a rename shows at once.
 
         return show

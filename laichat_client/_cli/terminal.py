@@ -1,20 +1,51 @@
-"""Writing to people: colour, tables, progress and notes. Foreign text passes through ``printable``."""
+"""The standard streams: their setup, colour, tables, progress and notes. Foreign text passes through ``printable``."""
 
 from __future__ import annotations
 
+import io
 import os
+import signal
 import stat
 import sys
 import time
 import unicodedata
 from collections.abc import Iterable, Sequence
 from datetime import datetime
+from typing import NoReturn
 
 from .._transport.text import printable
 
-BOLD, DIM, GREEN, CYAN = "1", "2", "32", "36"
+BOLD = "1"
+DIM = "2"
+GREEN = "32"
+CYAN = "36"
 _LONG_EXPORT_MESSAGES = 5000
 _LONG_EXPORT_SECONDS = 1.0
+
+
+def prepare_streams() -> None:
+    """Make all three streams usable, and UTF-8 whatever the locale, since any message can hold any character."""
+    for name, errors in (("stdin", "replace"), ("stdout", "backslashreplace"), ("stderr", "backslashreplace")):
+        if getattr(sys, name) is None:  # Closed, as some supervisors leave it.
+            setattr(sys, name, open(os.devnull, "r+"))  # noqa: SIM115
+        stream = getattr(sys, name)
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(encoding="utf-8", errors=errors)
+
+
+def discard_output() -> None:
+    """Python flushes standard output at exit, which would fail on a closed pipe and hang on a full one."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+def exit_on_sigterm() -> None:
+    """Make SIGTERM raise ``SystemExit``, with the status that a shell shows for a terminated command."""
+
+    def leave(number: int, _frame: object) -> NoReturn:
+        discard_output()
+        sys.exit(128 + number)
+
+    signal.signal(signal.SIGTERM, leave)
 
 
 def uses_colour() -> bool:
@@ -47,17 +78,18 @@ def _width(text: str) -> int:
 def write_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     cells = [[printable(cell) or "-" for cell in row] for row in (header, *rows)]
     widths = [max(map(_width, column)) for column in zip(*cells, strict=True)]
-    head, *body = (
-        "  ".join(cell + " " * (width - _width(cell)) for cell, width in zip(row, widths, strict=True)).rstrip()
-        for row in cells
-    )
-    write([paint(head, BOLD, uses_colour()), *body])
+    lines = []
+    for row in cells:
+        padded = (cell + " " * (width - _width(cell)) for cell, width in zip(row, widths, strict=True))
+        lines.append("  ".join(padded).rstrip())
+    write([paint(lines[0], BOLD, uses_colour()), *lines[1:]])
 
 
 class Progress:
     """Counts messages on stderr once an export to a file has turned out to be long."""
 
     def __init__(self) -> None:
+        # Only for a file. At the other end of a pipe, a pager may be using the terminal.
         self._wanted = stat.S_ISREG(os.fstat(sys.stdout.fileno()).st_mode) and not _same_destination()
         self._in_place = sys.stderr.isatty()
         self._count = 0

@@ -13,10 +13,11 @@ from ..errors import NotFoundError, PermissionDeniedError, UnimplementedError
 from ..models import AuthorType, Message
 from .terminal import BOLD, CYAN, DIM, local_time, paint, uses_colour, write
 
+# Messages are written in batches, so that one call looks up the names of many. Both limits bound the memory.
 _BATCH = 200
 _BATCH_CHARACTERS = 1 << 20
-_REMEMBERED = 20_000
-_NAME_LIFETIME = 30.0
+_REMEMBERED = 20_000  # The most names, and sequences of possible parents, to keep.
+_NAME_LIFETIME = 30.0  # Seconds until a rename shows.
 
 
 def batches(messages: Iterable[Message]) -> Iterator[list[Message]]:
@@ -27,7 +28,8 @@ def batches(messages: Iterable[Message]) -> Iterator[list[Message]]:
         characters += len(message.content)
         if len(batch) == _BATCH or characters >= _BATCH_CHARACTERS:
             yield batch
-            batch, characters = [], 0
+            batch = []
+            characters = 0
     if batch:
         yield batch
 
@@ -52,7 +54,8 @@ class LiveTranscript:
         """After an error, the next update carries on with nothing lost or repeated."""
         for message in self._follower.poll():
             self._unshown.append(message)
-            if len(self._unshown) >= _BATCH or len(message.content) >= _BATCH_CHARACTERS // _BATCH:
+            is_large = len(message.content) >= _BATCH_CHARACTERS // _BATCH
+            if is_large or len(self._unshown) >= _BATCH:
                 self._flush()
         self._flush()
 
@@ -63,6 +66,8 @@ class LiveTranscript:
 
 
 class Transcript:
+    """Writes messages for a person to read."""
+
     def __init__(self, client: Client) -> None:
         self._client = client
         self._colour = uses_colour()
@@ -71,7 +76,7 @@ class Transcript:
         self._sequences: dict[str, int] = {}
 
     def write(self, batch: list[Message]) -> None:
-        if len(self._sequences) > _REMEMBERED:
+        if len(self._sequences) > _REMEMBERED:  # Forget the older half.
             self._sequences = dict(islice(self._sequences.items(), _REMEMBERED // 2, None))
         self._sequences.update((message.id, message.sequence) for message in batch)
         self._look_up_names(batch)
@@ -79,7 +84,8 @@ class Transcript:
 
     def _look_up_names(self, batch: list[Message]) -> None:
         if time.monotonic() > self._names_expire_at or len(self._names) > _REMEMBERED:
-            self._names, self._names_expire_at = {}, time.monotonic() + _NAME_LIFETIME
+            self._names = {}
+            self._names_expire_at = time.monotonic() + _NAME_LIFETIME
         targets = {delegation.target_author_id for message in batch if (delegation := message.delegation)}
         unknown = ({message.author_id for message in batch} | targets) - self._names.keys()
         try:
@@ -99,9 +105,12 @@ class Transcript:
         return f"#{self._sequences[parent_id]}"
 
     def _format(self, message: Message) -> str:
-        author, style, remarks = self._names[message.author_id], BOLD, []
+        author = self._names[message.author_id]
+        style = BOLD
         if message.author_type is not AuthorType.HUMAN:
-            author, style = f"{author} [{message.author_type.name.lower()}]", CYAN
+            author = f"{author} [{message.author_type.name.lower()}]"
+            style = CYAN
+        remarks = []
         if parent_id := message.reply_to_message_id:
             remarks.append(f"reply to {self._parent(parent_id)}")
         if delegation := message.delegation:
