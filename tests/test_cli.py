@@ -275,12 +275,12 @@ def test_a_slug_with_a_capital_works_on_a_server_that_refuses_capitals(start_pee
 
 
 @contextmanager
-def as_first_process(env, *arguments):
+def as_first_process(env, *arguments, stdout=subprocess.PIPE):
     """Start the command as a container does. Yields the process, and a function that sends it SIGTERM."""
     unshare = ["unshare", "--user", "--map-root-user", "--pid", "--fork", "--kill-child"]
     if not shutil.which("unshare") or subprocess.run([*unshare, "true"], capture_output=True).returncode:
         pytest.skip("this machine cannot make a PID namespace")
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    pipes = {"stdin": subprocess.PIPE, "stdout": stdout, "stderr": subprocess.PIPE}
     # unshare itself ignores SIGTERM while it waits, so the signal can go to the whole group.
     with subprocess.Popen([*unshare, *COMMAND, *arguments], env=env, start_new_session=True, **pipes) as process:
         try:
@@ -307,12 +307,17 @@ def test_a_command_exits_on_sigterm_as_a_containers_first_process(fake, argument
 
 
 def test_sigterm_ends_a_first_process_whose_output_nobody_reads(fake):
-    fake.say(5, size=100_000)
-    env = fake.environment(PYTHONUNBUFFERED="")
-    with as_first_process(env, "history", "ops") as (process, terminate):
-        assert process.stdout.read(1)
-        terminate()
-        assert process.wait(30) == 143
+    read, write = os.pipe()
+    with open(read, "rb"), open(write, "wb", buffering=0) as pipe:
+        os.set_blocking(write, False)
+        while pipe.write(b"x" * 4096):
+            pass
+        os.set_blocking(write, True)
+        with as_first_process(fake.environment(PYTHONUNBUFFERED=""), "topics", stdout=pipe) as (process, terminate):
+            until(lambda: fake.calls("ListTopics"))
+            pytest.raises(subprocess.TimeoutExpired, process.wait, 0.3)
+            terminate()
+            assert process.wait(20) == 143
 
 
 def test_elsewhere_a_command_dies_of_sigterm_as_supervisors_expect(fake):
