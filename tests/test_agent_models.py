@@ -23,7 +23,7 @@ from laichat_client import (
     SubscriptionReplacedError,
     UnavailableError,
 )
-from laichat_client._agent.handler_calls import OutageJudge
+from laichat_client._agent.outages import OutageJudge
 from laichat_client._transport.status import RetryPolicy
 
 from .support.link import Link
@@ -476,7 +476,7 @@ def test_a_message_that_a_restore_removes_under_its_handler_is_dropped(service, 
             service.fail("GetMessage", "INTERNAL")
         restored.set()
         until(lambda: service.cursor() > new)
-    assert runs == ["removed"] * (1 + failed_lookups) + ["new"] and "no longer has" in caplog.text
+    assert runs == ["removed", "new"] and "no longer has" in caplog.text
 
 
 # Failures and hooks

@@ -234,7 +234,7 @@ class AsyncCallable:
         (lambda a: Agent(a.client, "ops"), TypeError, "list"),
         (lambda a: Agent(a.client, []), ValueError, "topics"),
         (lambda a: Agent(a.client, ["ops"], workers=0), ValueError, "workers"),
-        (lambda a: Agent(a.client, ["ops"], worker=2), TypeError, r"^Agent\(\) .* 'worker'"),
+        (lambda a: Agent(a.client, ["ops"], worker=2), TypeError, "keyword argument 'worker'"),
     ],
 )
 def test_what_cannot_work_is_refused_when_it_is_registered(server, agent, register, error, cause):

@@ -109,7 +109,7 @@ def test_bad_input_is_named_before_anything_is_sent(service, client):
         ("INVALID_ARGUMENT", "InvalidArgumentError"),
         ("PERMISSION_DENIED", "PermissionDeniedError"),
         ("FAILED_PRECONDITION", "FailedPreconditionError"),
-        ("INTERNAL", "RpcError"),
+        ("DATA_LOSS", "RpcError"),
     ],
 )
 def test_a_refusal_is_raised_without_a_retry(service, client, code, error):

@@ -176,7 +176,7 @@ def test_13_the_helpers_call_their_rpcs(service, client):
 @pytest.mark.parametrize("method", [rpc.PostMessage, rpc.CreateTopic, rpc.UpdateTopic])
 def test_14_unimplemented_rpcs_have_no_helper(client, method):
     with pytest.raises(UnimplementedError):
-        client._transport.call(method, method.request(), client._transport.deadline(None))
+        client._transport.call(method, method.request(), client._transport.scope())
     assert not any(f"rpc.{method.name}" in path.read_text() for path in ROOT.glob("laichat_client/_client/*.py"))
 
 

@@ -2,14 +2,15 @@
 
 import asyncio
 import threading
+from collections import Counter
 from contextlib import closing
 from types import SimpleNamespace
 
 import pytest
 
 from laichat_client import AuthorType, Client, NotFoundError, PermissionDeniedError, ReplyDepthError, UnavailableError
+from laichat_client._calls.asking import task_step
 from laichat_client._calls.following import Follower
-from laichat_client._calls.replies import task_step
 from laichat_client._calls.service import reply_key
 
 from .support.link import Link
@@ -119,22 +120,39 @@ def test_an_outage_neither_ends_the_wait_nor_looks_like_silence(service):
     pytest.raises(UnavailableError, client.wait_for_reply, question, timeout=0.5)
 
 
-def test_following_finds_a_late_commit_once_and_its_overlap_stays_short():
-    stored, floors, now = set(), [], [0.0]
+class Followed:
+    """A topic in memory, a clock that a poll moves on by a second, and a count of the reads of each message."""
 
-    def read_after(floor):
-        floors.append(floor)
-        return (SimpleNamespace(sequence=n, content="") for n in sorted(stored) if n > floor)
+    def __init__(self):
+        self.stored = set()
+        self.reads = Counter()
+        self.now = 0
+        self.follower = Follower(self.read_after, 10, lambda: self.now)
 
-    def poll(*committed):
-        stored.update(committed)
-        now[0] += 3
-        return [message.sequence for message in follower.poll(lambda: now[0])]
+    def read_after(self, floor):
+        found = sorted(sequence for sequence in self.stored if sequence > floor)
+        self.reads.update(found)
+        return (SimpleNamespace(sequence=sequence, content="") for sequence in found)
 
-    follower = Follower(read_after, 10)
-    assert [poll(14), poll(12, 15), *(poll() for _ in range(5))] == [[14], [12, 15], [], [], [], [], []]
-    assert floors[-1] == 15
-    assert len(poll(*range(16, 5016))) == 5000 and poll() == [] and floors[-1] > 4900
+    def poll(self, *committed, last=False):
+        self.stored.update(committed)
+        self.now += 1
+        return [message.sequence for message in self.follower.poll(last=last)]
+
+
+def test_following_finds_a_late_commit_once_within_five_seconds_or_at_the_last_poll():
+    topic = Followed()
+    assert [topic.poll(14), topic.poll(12, 16), topic.poll(), topic.poll()] == [[14], [16], [], []]
+    assert [topic.poll(), topic.poll(15, last=True), topic.poll(last=True)] == [[12], [15], []]
+
+
+def test_following_reads_a_message_three_times_at_most_and_most_of_a_backlog_once():
+    topic = Followed()
+    assert len(topic.poll(*range(11, 5011))) == 5000
+    for first in range(5011, 5611, 20):
+        assert topic.poll(*range(first, first + 20)) == list(range(first, first + 20))
+    assert max(topic.reads.values()) == 3
+    assert topic.reads.total() < 5000 + 3 * 1100
 
 
 @pytest.fixture

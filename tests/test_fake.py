@@ -16,7 +16,7 @@ from .support.waiting import Child, clean_environment, in_thread, take, until
 
 
 def raw(client, method, **fields):
-    return client._transport.call(method, method.request(**fields), client._transport.deadline(None))
+    return client._transport.call(method, method.request(**fields), client._transport.scope())
 
 
 def test_an_ack_must_come_from_the_active_stream_and_the_cursor_never_goes_back(service, client):

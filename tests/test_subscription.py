@@ -207,7 +207,7 @@ def test_a_second_different_reply_needs_a_step_of_its_own(service, client):
     pytest.raises(ValueError, d.reply, "").match("empty")
     assert [d.reply("working").duplicated, d.reply("working").duplicated] == [False, True]
     pytest.raises(ValueError, d.reply, "done").match("step=")
-    service.fail("AgentPostMessage", "INTERNAL", after_commit=True)
+    service.fail("AgentPostMessage", "INTERNAL", count=2, after_commit=True)
     pytest.raises(RpcError, d.reply, "done", step="result")
     pytest.raises(ValueError, d.reply, "would be dropped", step="result")
     assert [own.message.content for own in take(sub, 2)] == ["working", "done"]

@@ -75,7 +75,8 @@ class Agent:
         if not isinstance(client, Client):
             raise TypeError(f"client must be a Client, not {type(client).__name__}")
         self.client = client
-        options = SubscriptionOptions.for_group("Agent", {"remember_marks": True, **subscribe_options})
+        options = SubscriptionOptions(**{"remember_marks": True, **subscribe_options})
+        options.check_for_group()
         if not options.remember_marks:
             raise ValueError("an agent always remembers its marks, so remember_marks cannot be False")
         failures = FailurePolicy(

@@ -5,9 +5,10 @@ from __future__ import annotations
 import logging
 import threading
 
-from .._client import Service
+from .._calls.service import Service
 from .._process.clock import monotonic
 from .._transport.checks import MAX_SEQUENCE
+from .._transport.scope import Scope
 from ..errors import ChatError, ClosedError
 from ..models import Message
 
@@ -29,18 +30,16 @@ class Answers:
         """Whether there is nothing more to find out about the message, for now."""
         return message.sequence >= self._read_after or monotonic() < self._retry_at
 
-    def look_up(self, message: Message, service: Service, own_id: str) -> None:
+    def look_up(self, message: Message, service: Service, scope: Scope, own_id: str) -> None:
         with self._lock:
             if not self.covers(message):
-                self._read(message, service, own_id)
+                self._read(message, service, scope, own_id)
 
-    def _read(self, message: Message, service: Service, own_id: str) -> None:
-        service.interrupt()  # The agent may have stopped while this worker waited for the lock.
+    def _read(self, message: Message, service: Service, scope: Scope, own_id: str) -> None:
+        scope.check()  # The agent may have stopped while this worker waited for the lock.
         before = min(self._read_after + 1, MAX_SEQUENCE)
         try:
-            for later in service.history(
-                message.topic_id, lambda: service.transport.deadline(None), after=message.sequence, before=before
-            ):
+            for later in service.history(message.topic_id, lambda: scope, after=message.sequence, before=before):
                 if later.author_id == own_id and later.reply_to_message_id and not later.delegation:
                     self.answered.add(later.reply_to_message_id)
         except ClosedError:

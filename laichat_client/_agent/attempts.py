@@ -11,18 +11,20 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from itertools import chain
 
-from .._client import Service, client_session
+from .._calls.attempt import open_scope, stopping
+from .._calls.service import Service
 from .._process import event_loop, greenlets
 from .._process.clock import monotonic
-from .._subscription import Delivery, Engine, with_responder
+from .._subscription import Delivery, Engine, for_attempt
 from .._transport import checks
 from .._transport.backoff import Backoff
 from .._transport.text import printable
 from ..errors import ChatError, ClosedError, HandlerError, NotFoundError, ReplyDepthError, RpcError
 from ..models import AuthorType
 from .directory import Directory
-from .handler_calls import Attempt, HandlerCalls, OutageJudge, stopping
+from .outages import OutageJudge
 from .routing import Handlers, Kind, Route
+from .running import Attempt
 from .schedule import Job
 
 log = logging.getLogger("laichat_client.agent")
@@ -50,22 +52,22 @@ class Attempts:
         """
         try:
             if job.error is not None and (on_error := self._handlers.on_error) is not None:
-                delivery = self._delivery(job, attempt, "error")
+                delivery = self._delivery(job, attempt)
                 self._within_hooks(attempt, delivery, _call_on_error, on_error, delivery, job.error, attempt)
             else:
                 self._route_and_handle(job, attempt)
         except BaseException as raised:
             if os.getpid() != self._pid:  # A child that the handler forked must not carry on as a worker.
                 raise
-            attempt.void |= isinstance(raised, ClosedError) and attempt.is_stopping()
-            if not attempt.void:
+            if isinstance(raised, ClosedError) and attempt.host.is_stopping():
+                attempt.void()
+            if not attempt.is_void:
                 return self._after_error(job, attempt, raised)
-        return 0.0 if attempt.void else None
+        return 0.0 if attempt.is_void else None
 
-    def _delivery(self, job: Job, attempt: Attempt, default_step: str) -> Delivery:
-        calls = HandlerCalls(self._service, job.delivery.message, default_step, attempt)
-        client_session.set(calls.client_session)
-        return with_responder(job.delivery, calls)
+    def _delivery(self, job: Job, attempt: Attempt) -> Delivery:
+        attempt.enter()
+        return for_attempt(job.delivery, attempt)
 
     def _route_and_handle(self, job: Job, attempt: Attempt) -> None:
         # The choice is kept. If it were asked again, a filter could disown the message that its handler failed on.
@@ -73,8 +75,8 @@ class Attempts:
         first = next(routes, None)
         if first is None or (first.skip_answered and first.when is None and self._is_answered(job, attempt)):
             return
-        delivery = self._delivery(job, attempt, "reply")
-        attempt.single_reply = first.skip_answered
+        delivery = self._delivery(job, attempt)
+        attempt.expect_single_reply(first.skip_answered)
         self._within_hooks(attempt, delivery, self._handle, job, attempt, delivery, chain((first,), routes))
 
     def _handle(self, job: Job, attempt: Attempt, delivery: Delivery, routes: Iterator[Route]) -> None:
@@ -82,10 +84,11 @@ class Attempts:
             if route.when is None or route is job.route or checks.decision(route.when(delivery)):
                 if route.skip_answered and self._is_answered(job, attempt):
                     return
-                job.route, attempt.single_reply = route, route.skip_answered
+                job.route = route
+                attempt.expect_single_reply(route.skip_answered)
                 # Choosing may have taken a while, and the topic may have a new owner by now.
-                if attempt.is_stopping() or not job.lane.is_live:
-                    attempt.void = True
+                if attempt.host.is_stopping() or not job.lane.is_live:
+                    attempt.void()
                     return
                 message = delivery.message
                 if not job.has_run and route.kind is Kind.MESSAGE and message.author_type is AuthorType.AGENT:
@@ -100,8 +103,8 @@ class Attempts:
             return False
         message, answers = job.delivery.message, job.lane.answers
         if not answers.covers(message):
-            with HandlerCalls(self._service, message, "", attempt).patient_session() as service:
-                answers.look_up(message, service, self._directory.author_id)
+            with open_scope(self._service, attempt, None) as scope:
+                answers.look_up(message, self._service, scope, self._directory.author_id)
         return message.id in answers.answered
 
     def _within_hooks(self, attempt: Attempt, delivery: Delivery, work: Callable[..., None], *args: object) -> None:
@@ -121,7 +124,7 @@ class Attempts:
             except BaseException as error:
                 failure = error
                 raise
-            if attempt.void:  # The message will come again, so a hook must not commit.
+            if attempt.is_void:  # The message will come again, so a hook must not commit.
                 raise stopping()
             return
         # A hook has swallowed an exception. The work is still not done, so the message must not be marked.

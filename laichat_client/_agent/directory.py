@@ -9,8 +9,9 @@ import time
 from collections import OrderedDict
 from typing import NamedTuple
 
-from .._client import Service
+from .._calls.service import Service
 from .._process.clock import monotonic
+from .._transport.scope import Interrupt
 from ..errors import ChatError, NotFoundError
 from ..models import Message
 from . import mentions
@@ -30,10 +31,11 @@ class Parent(NamedTuple):
 class Directory:
     """Any thread may use it. A lookup that fails raises, so that no message is misrouted."""
 
-    def __init__(self, service: Service) -> None:
+    def __init__(self, service: Service, interrupt: Interrupt) -> None:
+        self._interrupt = interrupt
         self._service = service
         self._names_read_at = monotonic()
-        self._me = service.me(service.transport.deadline(None))
+        self._me = service.me(service.transport.scope(interrupt=self._interrupt))
         self.author_id = self._me.author_id
         self._names_failure: ChatError | None = None
         self._names_failed_at = 0.0
@@ -62,7 +64,7 @@ class Directory:
         time.sleep(max(self._names_read_at + _NAME_LOOKUP_SPACING - monotonic(), 0))
         asked_at = monotonic()
         try:
-            self._me = self._service.me(self._service.transport.deadline(None))
+            self._me = self._service.me(self._service.transport.scope(interrupt=self._interrupt))
         except ChatError as error:
             self._names_failure, self._names_failed_at = error, monotonic()
             raise
@@ -79,7 +81,7 @@ class Directory:
 
     def fetch(self, message_id: str) -> Message:
         """Ask the service for a message. A stop interrupts the call."""
-        return self._service.get_message(message_id, self._service.transport.deadline(None))
+        return self._service.get_message(message_id, self._service.transport.scope(interrupt=self._interrupt))
 
     def own_parent(self, message: Message) -> Parent | None:
         """Return the message's parent, if the agent wrote it."""

@@ -7,6 +7,7 @@ One subscription serves all topics, and its lock guards the schedule too. Handle
 
 from __future__ import annotations
 
+import contextlib
 import contextvars
 import logging
 import queue
@@ -16,18 +17,23 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from .._client import Service, new_engine, open_engine
+from .._calls.attempt import stopping
+from .._calls.replies import Pause
+from .._calls.service import Service
+from .._client import open_engine
+from .._process import event_loop
 from .._process.clock import monotonic
 from .._process.signals import Condition
 from .._proto import chat_pb2 as pb
 from .._proto import rpc
-from .._subscription import ALL_TOPICS, AllTopics, SubscriptionOptions, close_all
+from .._subscription import ALL_TOPICS, AllTopics, Engine, SubscriptionOptions, close_all
 from .._transport.checks import TopicLike
+from .._transport.scope import Interrupt, sleep_until
 from ..errors import ChatError, ClosedError, HandlerError, RpcError
 from .attempts import Attempts, FailurePolicy
 from .directory import Directory
-from .handler_calls import Attempt, stopping
 from .routing import Handlers
+from .running import Attempt
 from .schedule import Job, Schedule
 
 log = logging.getLogger("laichat_client.agent")
@@ -74,7 +80,7 @@ class Settings:
 class Runner:
     def __init__(self, service: Service, handlers: Handlers, settings: Settings) -> None:
         half = max(settings.options.max_queued_bytes // 2, 1)  # The inbox and the schedule share the bound.
-        self.engine = new_engine(service, replace(settings.options, max_queued_bytes=half))
+        self.engine = Engine(service, replace(settings.options, max_queued_bytes=half))
         self.begun = self.dispatching = self.awaited = self.over = False
         self._service = service
         self._handlers = handlers
@@ -95,8 +101,8 @@ class Runner:
         try:
             if self._stopping:
                 raise ClosedError("the agent was stopped before it started")
-            directory = Directory(self._service.interruptible(self._require_running))
-            open_engine(self.engine, self._service, settings.topics)
+            directory = Directory(self._service, self._require_running)
+            open_engine(self.engine, settings.topics)
             joined = self._join(set()) if settings.join else set()
             self.dispatching = True
             attempts = Attempts(self._handlers, settings.failures, self._service, directory)
@@ -145,7 +151,7 @@ class Runner:
         with self._lock:
             return AgentHealth(
                 running=self.begun and not self._drained and not self.over,
-                connected=self.dispatching and not self._is_stopping() and connected,
+                connected=self.dispatching and not self.is_stopping() and connected,
                 busy=len(self._at_work),
                 longest_handler=max((attempt.working_time() for attempt in self._at_work), default=0.0),
                 lag=max((topic.lag for topic in stats), default=0.0),
@@ -153,12 +159,18 @@ class Runner:
                 failed=self._failed,
             )
 
-    def _is_stopping(self) -> bool:
+    def is_stopping(self) -> bool:
         return self.engine.driver.stopped  # A takeover or a closed client stops the subscription first.
+
+    def is_on_handlers_loop(self) -> bool:
+        return event_loop.is_current()
+
+    def asking(self, attempt: object, deadline: float, interrupt: Interrupt) -> contextlib.nullcontext[Pause]:
+        return contextlib.nullcontext(lambda until: sleep_until(until, interrupt))
 
     def _require_running(self) -> None:
         self._service.transport.require_open()
-        if self._is_stopping():
+        if self.is_stopping():
             raise stopping()
 
     def _close(self) -> None:
@@ -171,20 +183,20 @@ class Runner:
         ready = {feed.topic.id for feed in list(self.engine.driver.feeds) if feed.ledger.generation}
         if ready != joined:
             request = pb.SyncMyTopicMembershipsRequest(topic_ids=sorted(ready))
-            self._service.call(rpc.SyncMyTopicMemberships, request, self._service.transport.deadline(None))
+            self._service.transport.call(rpc.SyncMyTopicMemberships, request, self._service.transport.scope())
         return ready
 
     def _join_new_topics(self, joined: set[str]) -> None:
         policy = self._service.transport.retry_policy()
         while True:
             with self._lock:
-                if self._changed.wait_until(self._is_stopping, monotonic() + _JOIN_INTERVAL):
+                if self._changed.wait_until(self.is_stopping, monotonic() + _JOIN_INTERVAL):
                     return
             try:
                 joined = self._join(joined)
                 policy.token_accepted()
             except ChatError as error:
-                if not policy.should_retry(error, monotonic()) and not self._is_stopping():
+                if not policy.should_retry(error, monotonic()) and not self.is_stopping():
                     self.stop(error)
 
     # The dispatcher thread
@@ -279,7 +291,7 @@ class Runner:
                 # Another worker takes the next job, or else watches the postponed ones.
                 if self._idle_workers and (schedule.turns or next_attempt_in is not None):
                     self._work.notify()
-                attempt = Attempt(self._is_stopping, now)
+                attempt = Attempt(self._service, self, job.id, "error" if job.error is not None else "reply")
                 self._at_work.add(attempt)
                 return job, attempt
             self._idle_workers += 1
@@ -289,7 +301,7 @@ class Runner:
 
     def _settle(self, job: Job, attempt: Attempt, pause: float | None) -> None:
         self._at_work.remove(attempt)
-        attempt.over = True
+        attempt.end()
         self._failed += attempt.failed
         if pause is None:
             self._processed += 1

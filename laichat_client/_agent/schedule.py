@@ -20,7 +20,7 @@ from .._subscription import Delivery, Feed, origin_of, size_of
 from .answers import Answers
 
 if TYPE_CHECKING:
-    from .handler_calls import OutageJudge
+    from .outages import OutageJudge
     from .routing import Route
 
 MAX_JOBS = 5000

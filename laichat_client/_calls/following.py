@@ -1,4 +1,9 @@
-"""Follow a topic by polling History, which leaves its subscriber's stream and cursor alone."""
+"""Follow a topic by polling History, which leaves its subscriber's stream and cursor alone.
+
+A poll reads on from the newest message seen. But a lower sequence can be committed after a higher
+one, so every few seconds a poll is a **sweep**, which covers the latest messages again. Each message
+is swept twice, and so is read three times at most.
+"""
 
 from __future__ import annotations
 
@@ -8,35 +13,51 @@ from collections.abc import Callable, Iterator
 from .._process.clock import monotonic
 from ..models import Message
 
-# A lower sequence can be committed after a higher one, so each poll covers the latest messages again.
-_OVERLAP_SECONDS = 10.0
-_OVERLAP_MESSAGES = 100
-_OVERLAP_CHARACTERS = 256 << 10
+_SWEEP_INTERVAL = 5.0
+# A sweep goes back no further than this, so that it stays short on a busy topic or a slow link.
+_SWEEP_MESSAGES = 500
+_SWEEP_CHARACTERS = 256 << 10
 
 
 class Follower:
-    def __init__(self, read_after: Callable[[int], Iterator[Message]], after: int) -> None:
+    def __init__(
+        self, read_after: Callable[[int], Iterator[Message]], after: int, clock: Callable[[], float] = monotonic
+    ) -> None:
         self._read_after = read_after
-        self._floor = after
-        self._overlap: OrderedDict[int, tuple[float, int]] = OrderedDict()
+        self._clock = clock
+        self._floor = after  # Where a sweep starts.
+        self._newest = after
+        self._newest_at_last_sweep = after
+        self._next_sweep_at = clock() + _SWEEP_INTERVAL
+        self._seen: OrderedDict[int, int] = OrderedDict()  # The length of each message above the floor.
         self._characters = 0
 
-    def poll(self, clock: Callable[[], float] = monotonic) -> Iterator[Message]:
-        """Yield what is new. After an error, the next poll carries on with nothing lost or repeated."""
-        began = clock()
-        for message in self._read_after(self._floor):
-            sequence = message.sequence
-            if sequence > self._floor and sequence not in self._overlap:
-                self._overlap[sequence] = _, size = began, len(message.content)
-                self._characters += size
-                yield message
-            self._shrink(sequence, began)
+    def poll(self, *, last: bool = False) -> Iterator[Message]:
+        """Yield what is new. After an error, the next poll carries on with nothing lost or repeated.
 
-    def _shrink(self, read_up_to: int, now: float) -> None:
-        while self._overlap:
-            oldest, (seen_at, size) = next(iter(self._overlap.items()))
-            small = len(self._overlap) <= _OVERLAP_MESSAGES and self._characters <= _OVERLAP_CHARACTERS
-            if oldest > read_up_to or (small and now - seen_at < _OVERLAP_SECONDS):
-                return
-            del self._overlap[oldest]
-            self._floor, self._characters = max(self._floor, oldest), self._characters - size
+        The ``last`` poll is always a sweep.
+        """
+        began = self._clock()
+        sweep_is_due = began >= self._next_sweep_at
+        for message in self._read_after(self._floor if sweep_is_due or last else self._newest):
+            sequence = message.sequence
+            if sequence > self._floor and sequence not in self._seen:
+                self._seen[sequence] = len(message.content)
+                self._characters += self._seen[sequence]
+                self._newest = max(self._newest, sequence)
+                yield message
+            while self._is_too_long() and next(iter(self._seen)) <= sequence:
+                self._forget_oldest()
+        if sweep_is_due:
+            while self._seen and next(iter(self._seen)) <= self._newest_at_last_sweep:
+                self._forget_oldest()
+            self._newest_at_last_sweep = self._newest
+            self._next_sweep_at = began + _SWEEP_INTERVAL
+
+    def _is_too_long(self) -> bool:
+        return len(self._seen) > _SWEEP_MESSAGES or self._characters > _SWEEP_CHARACTERS
+
+    def _forget_oldest(self) -> None:
+        sequence, length = self._seen.popitem(last=False)
+        self._characters -= length
+        self._floor = max(self._floor, sequence)

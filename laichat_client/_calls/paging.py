@@ -13,9 +13,7 @@ from typing import NamedTuple, TypeAlias
 from google.protobuf.message import DecodeError
 
 from .._proto import chat_pb2 as pb
-from .._proto import rpc
 from .._transport.checks import MAX_SEQUENCE
-from .._transport.transport import Call
 from ..errors import MessageTooLargeError, RpcError
 from ..models import Message
 
@@ -25,8 +23,8 @@ DECODE_ERRORS = (DecodeError, UnicodeDecodeError)
 # The server caps this. Its largest page reads twice as fast as its default one.
 _PAGE_SIZE = 1000
 _PAGE_BYTES = 4 << 20  # Larger pages are hardly faster, and take too long on a slow link.
-_LARGE_MESSAGE_BYTES = 1 << 20
-_GROWTH = 8
+_LARGE_MESSAGE_BYTES = 1 << 20  # A first page with a byte limit assumes messages of this size.
+_GROWTH = 8  # A few small messages say little about the next ones, so pages grow by this factor at most.
 
 Fetch: TypeAlias = Callable[[pb.HistoryRequest], pb.RawHistoryResponse]
 
@@ -50,12 +48,6 @@ def _decode(encoded: Iterable[bytes]) -> Iterator[Message]:
 def decode_message(data: bytes) -> Message:
     (message,) = _decode([data])
     return message
-
-
-def newest_sequence(call: Call, topic_id: str, deadline: float) -> int:
-    """Return the sequence of the topic's head, or 0 for an empty topic."""
-    page = call(rpc.History, pb.HistoryRequest(topic_id=topic_id, before_sequence=MAX_SEQUENCE, limit=1), deadline)
-    return page.messages[0].sequence if page.messages else 0
 
 
 def walk(
@@ -106,14 +98,16 @@ def _pages(
                 raise
             size = max(request.limit // 4, 1)
             continue
+        # How many messages of this page's average size fit the budget.
         fitting = max(budget * len(page.messages) // (sum(map(len, page.messages)) + 1), 1)
         if page_bytes and len(page.messages) > 2 * fitting:
-            page = Page(page.messages[:fitting], has_more=True)
+            page = Page(page.messages[:fitting], has_more=True)  # The caller may hold it for long.
         yield page
         if not page.has_more:
             return
         last = decode_message(page.messages[-1]).sequence if page.messages else position
         if last == position:
             raise RpcError("the server reports more history, but its pages do not advance", "INTERNAL")
-        position, wanted = last, wanted - len(page.messages)
+        position = last
+        wanted -= len(page.messages)
         size = min(fitting, _GROWTH * request.limit)

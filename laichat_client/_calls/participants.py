@@ -18,16 +18,17 @@ def look_up(
     """Return the participants that exist, in the order of ``ids``."""
     found: dict[str, pb.Participant] = {}
     pending = list(dict.fromkeys(ids))
-    size, whole_up_to = _BATCH_SIZE, 1
+    size = _BATCH_SIZE
+    whole_up_to = 1  # The server is known to answer batches of this size in full.
     while pending:
         batch = pending[-size:]
         try:
             answer = ask(batch)
             if len(batch) > whole_up_to and not answer.keys() >= set(batch):
                 # The missing ids are either unknown or cut off. To find out, ask again with a known id last.
-                witness = next((author_id for author_id in batch if author_id in answer), None) or own_id()
-                others = [author_id for author_id in batch if author_id != witness]
-                if witness not in ask([*others[: len(batch) - 1], witness]):
+                known = next((author_id for author_id in batch if author_id in answer), None) or own_id()
+                others = [author_id for author_id in batch if author_id != known]
+                if known not in ask([*others[: len(batch) - 1], known]):
                     size = len(batch) // 2
                     continue
         except (InvalidArgumentError, MessageTooLargeError):

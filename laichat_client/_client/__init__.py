@@ -1,18 +1,6 @@
-"""The blocking facade, and the calls behind it: history, context, replies and participants."""
+"""The blocking facade."""
 
 from .._calls.following import Follower
-from .._calls.service import Service
-from .client import Client, new_engine, open_engine, service_of, topic_list
-from .delivery_calls import DeliveryCalls, client_session
+from .client import Client, open_engine, service_of, topic_list
 
-__all__ = [
-    "Client",
-    "DeliveryCalls",
-    "Follower",
-    "Service",
-    "client_session",
-    "new_engine",
-    "open_engine",
-    "service_of",
-    "topic_list",
-]
+__all__ = ["Client", "Follower", "open_engine", "service_of", "topic_list"]

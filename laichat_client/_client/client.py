@@ -5,11 +5,11 @@ from __future__ import annotations
 import contextlib
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 from .._calls import context, replies
-from .._calls.service import INVESTIGATE, Service, check_reply_depth, not_found
+from .._calls.attempt import Attempt, open_scope
+from .._calls.service import INVESTIGATE, Service, check_reply_depth
 from .._proto import chat_pb2 as pb
 from .._proto import rpc
 from .._subscription import (
@@ -37,8 +37,8 @@ from ..errors import (
     RpcError,
 )
 from ..models import MembershipChange, Message, Participant, PostResult, Topic
-from .delivery_calls import DeliveryCalls, client_session
 
+_TIMEOUT = 10.0
 _RETRY = Backoff(initial=0.05, maximum=1.0)
 
 
@@ -48,6 +48,7 @@ class Client:
     Making a client touches no network. One client serves all threads, and forked children too. Each
     call blocks until it succeeds, fails for good, or reaches its timeout, retries included; it then
     raises a ``ChatError``. A bad argument raises ``TypeError`` or ``ValueError`` before anything is sent.
+    In an agent's handler, a post that is given no ``timeout`` waits out an outage, as ``Delivery.reply`` does.
 
     :param address: ``host:port`` or ``https://host``; the port defaults to 443. For a loopback
         address, ``http://`` means plaintext.
@@ -71,7 +72,7 @@ class Client:
         ca_file: FilePath | None = None,
         cert_file: FilePath | None = None,
         key_file: FilePath | None = None,
-        timeout: float = 10.0,
+        timeout: float = _TIMEOUT,
         retry: Backoff = _RETRY,
         channel_options: Iterable[tuple[str, Any]] = (),
     ) -> None:
@@ -81,13 +82,34 @@ class Client:
 
     @classmethod
     @hide_locals
-    def from_env(cls, **overrides: Any) -> Client:
+    def from_env(
+        cls,
+        *,
+        address: str = NOT_GIVEN,
+        token: str | TokenProvider = NOT_GIVEN,
+        insecure: bool = NOT_GIVEN,
+        ca_file: FilePath | None = NOT_GIVEN,
+        cert_file: FilePath | None = NOT_GIVEN,
+        key_file: FilePath | None = NOT_GIVEN,
+        timeout: float = _TIMEOUT,
+        retry: Backoff = _RETRY,
+        channel_options: Iterable[tuple[str, Any]] = (),
+    ) -> Client:
         """Make a client from environment variables; keywords of ``Client`` override them.
 
         It reads ``LAICHAT_ADDRESS``, ``LAICHAT_TOKEN`` or ``LAICHAT_TOKEN_FILE``, ``LAICHAT_INSECURE``,
         ``LAICHAT_CA_FILE``, ``LAICHAT_CERT_FILE`` and ``LAICHAT_KEY_FILE``.
         """
-        return cls(**settings.from_environment(overrides))
+        keywords = {
+            "address": address,
+            "token": token,
+            "insecure": insecure,
+            "ca_file": ca_file,
+            "cert_file": cert_file,
+            "key_file": key_file,
+        }
+        given = {name: value for name, value in keywords.items() if value is not NOT_GIVEN}
+        return cls(**settings.from_environment(given), timeout=timeout, retry=retry, channel_options=channel_options)
 
     @property
     def address(self) -> str:
@@ -96,7 +118,7 @@ class Client:
 
     def close(self) -> None:
         """Close the subscriptions, then end other calls with ``ClosedError``. Safe in a signal handler."""
-        self._transport.closed = True  # First, so that no further subscription can start.
+        self._transport.begin_closing()  # First, so that no further subscription can start.
         try:
             close_all(running(self._transport))
         finally:
@@ -108,6 +130,9 @@ class Client:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a Client holds a token, so it cannot be pickled or copied; make one in each process")
+
     def __repr__(self) -> str:
         if not hasattr(self, "_transport"):  # Error reporters show a client whose constructor has failed.
             return "<Client>"
@@ -117,11 +142,11 @@ class Client:
 
     def list_topics(self, *, timeout: float | None = None) -> list[Topic]:
         """Return all topics, oldest first."""
-        return self._service.list_topics(self._transport.deadline(timeout))
+        return self._service.list_topics(self._transport.scope(timeout))
 
     def get_topic(self, topic: TopicLike, *, timeout: float | None = None) -> Topic:
         """Return a topic's current state. Its slug or UUID will do, here as in every method."""
-        return self._service.get_topic(checks.topic_name(topic), self._transport.deadline(timeout))
+        return self._service.get_topic(checks.topic_name(topic), self._transport.scope(timeout))
 
     def subscribe(
         self,
@@ -153,10 +178,20 @@ class Client:
         options = SubscriptionOptions(
             after, remember_marks, max_queued, max_queued_bytes, reconnect, reconnect_when_replaced, probe_interval
         )
-        return Subscription(open_engine(new_engine(self._service, options), self._service, [topic], timeout))
+        return Subscription(open_engine(Engine(self._service, options), [topic], timeout))
 
     def subscribe_many(
-        self, topics: Iterable[TopicLike] | AllTopics, *, timeout: float | None = None, **options: Any
+        self,
+        topics: Iterable[TopicLike] | AllTopics,
+        *,
+        after: Position = NOT_GIVEN,
+        remember_marks: bool = False,
+        timeout: float | None = None,
+        max_queued: int = SubscriptionOptions.max_queued,
+        max_queued_bytes: int = SubscriptionOptions.max_queued_bytes,
+        reconnect: Backoff = SubscriptionOptions.reconnect,
+        reconnect_when_replaced: bool = False,
+        probe_interval: float = SubscriptionOptions.probe_interval,
     ) -> SubscriptionGroup:
         """Subscribe to several topics at once, with the keywords of ``subscribe``.
 
@@ -164,14 +199,17 @@ class Client:
         message. Only ``after=``, a function or 0, guarantees those first messages through a restart.
         The topics share ``max_queued_bytes``. If one cannot be subscribed to, none stays subscribed.
         """
-        engine = new_engine(self._service, SubscriptionOptions.for_group("subscribe_many", options))
-        return SubscriptionGroup(open_engine(engine, self._service, topic_list(topics), timeout))
+        options = SubscriptionOptions(
+            after, remember_marks, max_queued, max_queued_bytes, reconnect, reconnect_when_replaced, probe_interval
+        )
+        options.check_for_group()
+        return SubscriptionGroup(open_engine(Engine(self._service, options), topic_list(topics), timeout))
 
     # Messages
 
     def get_message(self, id: MessageLike, *, timeout: float | None = None) -> Message:
         """Return one message."""
-        return self._service.get_message(checks.message_id("the message id", id), self._transport.deadline(timeout))
+        return self._service.get_message(checks.message_id("the message id", id), self._transport.scope(timeout))
 
     def history(
         self,
@@ -192,26 +230,29 @@ class Client:
         start = None if after is NOT_GIVEN else checks.integer("after", after)
         before = checks.MAX_SEQUENCE if before is None else checks.integer("before", before)
         limit = checks.MAX_SEQUENCE if limit is None else checks.integer("limit", limit)
-        topic_id = self._service.topic_id(topic, self._transport.deadline(timeout))
+        topic_id = self._service.topic_id(topic, self._transport.scope(timeout))
         return self._service.history(
-            topic_id, lambda: self._transport.deadline(timeout), before=before, after=start, limit=limit
+            topic_id, lambda: self._transport.scope(timeout), before=before, after=start, limit=limit
         )
 
     def get_reply_chain(self, message: MessageLike, *, timeout: float | None = None) -> list[Message]:
         """Return the message's ancestors, root first, then the message itself."""
-        deadline = self._transport.deadline(timeout)
-        return context.reply_chain(self._service, self._service.message(message, deadline), deadline)
+        scope = self._transport.scope(timeout)
+        return context.reply_chain(self._service, self._service.message(message, scope), scope)
 
     def get_context(
         self, message: MessageLike, recent: int = 20, *, timeout: float | None = None
     ) -> list[tuple[Message, Participant]]:
         """Return what a model needs to answer a message, as pairs of a message and its author.
 
-        These are its ancestors, the ``recent`` messages before it in its topic, and the message itself:
-        oldest first, and each once. An unknown author gets a stub with only an id and a type.
+        These are its ancestors, the ``recent`` messages before it in its topic and as many in its
+        conversation, and the answers that this agent has since given to any of those. They come oldest
+        first and each once, and the message itself is last. An unknown author gets a stub with only an
+        id and a type.
         """
-        recent, deadline = checks.integer("recent", recent), self._transport.deadline(timeout)
-        return context.with_authors(self._service, self._service.message(message, deadline), recent, deadline)
+        recent = checks.integer("recent", recent)
+        scope = self._transport.scope(timeout)
+        return context.with_authors(self._service, self._service.message(message, scope), recent, scope)
 
     def wait_for_reply(
         self, message: MessageLike, *, timeout: float, when: Callable[[Message], object] | None = None
@@ -220,13 +261,14 @@ class Client:
 
         For a delegation only its target's replies count; otherwise all but this agent's own. A reply that
         delegates never counts. This polls history and never subscribes, so it works in a web worker and
-        finds a reply that came long ago. It keeps polling through an outage, but raises if the last poll failed.
+        finds a reply that came long ago. It keeps polling through an outage. If it could not read
+        all that was posted in time, it raises instead of returning ``None``.
         """
         replies.check_when(when)
-        deadline = self._transport.deadline(checks.seconds("timeout", timeout))
+        timeout = checks.seconds("timeout", timeout)
         question = checks.message_or_id("the message", message)
-        with client_session.get()(self._service) as service:
-            return replies.wait_for_one(service, question, deadline, when)
+        with open_scope(self._service, Attempt.current(self._service), timeout) as scope:
+            return replies.Waiter(self._service, scope, scope.deadline).wait_for_one(question, when)
 
     def post_message(
         self,
@@ -250,17 +292,24 @@ class Client:
         if delegate_to is not None:
             checks.text("delegation_kind", delegation_kind)
         key = os.urandom(16).hex() if idempotency_key is None else checks.text("idempotency_key", idempotency_key)
-        deadline = self._transport.deadline(timeout)
         parent = None if reply_to is None else checks.message_or_id("reply_to", reply_to)
-        parent_id = check_reply_depth(parent).id if isinstance(parent, Message) else parent
-        try:
-            with client_session.get()(self._service):
-                return self._service.post(topic, content, parent_id, delegate_to, delegation_kind, key, deadline)
-        except (FailedPreconditionError, InvalidArgumentError):
-            if isinstance(parent, str):  # The status for a reply that is too deep is unspecified.
-                with contextlib.suppress(RpcError):
-                    check_reply_depth(self._service.get_message(parent, deadline))
-            raise
+        if isinstance(parent, Message):
+            check_reply_depth(parent)
+        parent_id = parent.id if isinstance(parent, Message) else parent
+        attempt = Attempt.current(self._service)
+        with open_scope(self._service, attempt, timeout, spare=self._spare(timeout)) as scope:
+            try:
+                result = self._service.post(
+                    topic, content, scope, key=key, parent_id=parent_id, delegate_to=delegate_to, kind=delegation_kind
+                )
+            except (FailedPreconditionError, InvalidArgumentError):
+                if isinstance(parent, str):  # The status for a reply that is too deep is unspecified.
+                    with contextlib.suppress(RpcError):
+                        check_reply_depth(self._service.get_message(parent, scope))
+                raise
+        if attempt and delegate_to is None:
+            attempt.note_reply(parent_id, result.message.id)
+        return result
 
     def reply(
         self,
@@ -279,35 +328,41 @@ class Client:
         """
         checks.text("content", content)
         checks.text("step", step)
-        deadline = self._transport.deadline(timeout)
-        with client_session.get()(self._service):
-            return self._service.reply(self._service.message(message, deadline), content, step, delegate_to, deadline)
+        parent_id = checks.message_id("the message", message)
+        attempt = Attempt.current(self._service)
+        if attempt and delegate_to is None:
+            attempt.check_step(parent_id, step)
+        with open_scope(self._service, attempt, timeout, spare=self._spare(timeout)) as scope:
+            result = self._service.reply(self._service.message(message, scope), content, step, delegate_to, scope)
+        if attempt and delegate_to is None:
+            attempt.note_reply(parent_id, result.message.id)
+        return result
+
+    def _spare(self, timeout: float | None) -> float:
+        """An agent's stop leaves the client's posts their whole timeout."""
+        return self._transport.timeout if timeout is None else timeout
 
     # Participants
 
     def get_my_participant(self, *, timeout: float | None = None) -> Participant:
         """Return the agent that the token names."""
-        return self._service.me(self._transport.deadline(timeout))
+        return self._service.me(self._transport.scope(timeout))
 
     def get_participant(self, id: ParticipantLike, *, timeout: float | None = None) -> Participant:
         """Return the current profile behind an ``author_id``."""
-        request = pb.GetParticipantRequest(author_id=checks.author_id("the author id", id))
-        try:
-            return Participant(self._transport.call(rpc.GetParticipant, request, self._transport.deadline(timeout)))
-        except NotFoundError as error:
-            raise not_found(error, "participant", request.author_id) from None
+        return self._service.participant(checks.author_id("the author id", id), self._transport.scope(timeout))
 
     def get_participants(
         self, ids: Iterable[ParticipantLike], *, timeout: float | None = None
     ) -> dict[str, Participant]:
         """Return the profiles behind any number of ids, by ``author_id``. Unknown ids are absent."""
         wanted = [checks.author_id("an author id", one) for one in checks.several("ids", ids)]
-        return self._service.participants(wanted, self._transport.deadline(timeout))
+        return self._service.participants(wanted, self._transport.scope(timeout))
 
     def list_topic_participants(self, topic: TopicLike, *, timeout: float | None = None) -> list[Participant]:
         """Return the topic's roster. It has no bearing on access."""
-        deadline = self._transport.deadline(timeout)
-        return self._service.roster(self._service.topic_id(topic, deadline), deadline)
+        scope = self._transport.scope(timeout)
+        return self._service.roster(self._service.topic_id(topic, scope), scope)
 
     def update_profile(
         self,
@@ -330,22 +385,19 @@ class Client:
         }
         if aliases is not None:
             fields["aliases"] = checks.aliases(aliases)
-        deadline = self._transport.deadline(timeout)
+        scope = self._transport.scope(timeout)
         if kept := {*texts, "aliases"} - fields.keys():
-            current = self._service.me(deadline)
-            fields.update(
-                (name, dict(current.aliases) if name == "aliases" else getattr(current, name)) for name in kept
-            )
+            with contextlib.suppress(NotFoundError):  # An agent without a profile has nothing to keep.
+                current = self._service.me(scope).to_dict()
+                fields.update({name: current[name] for name in kept})
         request = pb.RegisterSelfProfileRequest(**fields)
-        return Participant(self._transport.call(rpc.RegisterSelfProfile, request, deadline))
+        return Participant(self._transport.call(rpc.RegisterSelfProfile, request, scope))
 
     def sync_topic_memberships(self, topics: Iterable[TopicLike], *, timeout: float | None = None) -> MembershipChange:
         """Make these the agent's topics. It leaves every topic that is not listed."""
         names = [checks.topic_name(topic) for topic in checks.several("topics", topics)]
-        deadline = self._transport.deadline(timeout)
-        request = pb.SyncMyTopicMembershipsRequest(topic_ids=[self._service.topic_id(name, deadline) for name in names])
-        response = self._transport.call(rpc.SyncMyTopicMemberships, request, deadline)
-        return MembershipChange(tuple(response.topic_ids), response.added, response.removed)
+        scope = self._transport.scope(timeout)
+        return self._service.sync_memberships([self._service.topic_id(name, scope) for name in names], scope)
 
     def upload_avatar(self, image: bytes | FilePath, *, timeout: float | None = None) -> Participant:
         """Set this agent's avatar from the bytes or the path of a PNG, JPEG or WebP image."""
@@ -361,12 +413,12 @@ class Client:
         if len(content) > MAX_MESSAGE_BYTES:
             raise MessageTooLargeError("the avatar is over 64 MiB")
         request = pb.UploadSelfAvatarRequest(content=content, content_type=content_type)
-        return Participant(self._transport.call(rpc.UploadSelfAvatar, request, self._transport.deadline(timeout)))
+        return Participant(self._transport.call(rpc.UploadSelfAvatar, request, self._transport.scope(timeout)))
 
     def delete_avatar(self, *, timeout: float | None = None) -> Participant:
         """Remove this agent's avatar."""
         request = pb.DeleteSelfAvatarRequest()
-        return Participant(self._transport.call(rpc.DeleteSelfAvatar, request, self._transport.deadline(timeout)))
+        return Participant(self._transport.call(rpc.DeleteSelfAvatar, request, self._transport.scope(timeout)))
 
 
 def service_of(client: Client) -> Service:
@@ -385,18 +437,13 @@ def topic_list(topics: Iterable[TopicLike] | AllTopics) -> list[TopicLike] | All
     return listed
 
 
-def new_engine(service: Service, options: SubscriptionOptions) -> Engine:
-    return Engine(service.transport, options, partial(DeliveryCalls, service))
-
-
-def open_engine(
-    engine: Engine, service: Service, topics: list[TopicLike] | AllTopics, timeout: float | None = None
-) -> Engine:
+def open_engine(engine: Engine, topics: list[TopicLike] | AllTopics, timeout: float | None = None) -> Engine:
     """Subscribe, or raise with nothing left running."""
-    deadline = service.transport.deadline(timeout)
+    service = engine.service
+    scope = service.transport.scope(timeout)
     try:
-        found = service.list_topics(deadline) if topics is ALL_TOPICS else service.find_topics(topics, deadline)
-        engine.open(found, deadline, follow_new=topics is ALL_TOPICS)
+        found = service.list_topics(scope) if topics is ALL_TOPICS else service.find_topics(topics, scope)
+        engine.open(found, scope.deadline, follow_new=topics is ALL_TOPICS)
     except BaseException:
         close_all([engine])
         raise

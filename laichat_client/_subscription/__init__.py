@@ -1,6 +1,6 @@
 """Deliveries from any number of topics. Read ``machine`` for the rules, and ``driver`` for the threads."""
 
-from .delivery import AsyncCalls, Delivery, Responder, Target, origin_of, size_of, with_responder
+from .delivery import AsyncCalls, Delivery, for_attempt, origin_of, size_of
 from .engine import Engine, SubscriptionStats
 from .inbox import Feed
 from .lifecycle import close_all, running
@@ -15,15 +15,13 @@ __all__ = [
     "Engine",
     "Feed",
     "Position",
-    "Responder",
     "Subscription",
     "SubscriptionGroup",
     "SubscriptionOptions",
     "SubscriptionStats",
-    "Target",
     "close_all",
+    "for_attempt",
     "origin_of",
     "running",
     "size_of",
-    "with_responder",
 ]

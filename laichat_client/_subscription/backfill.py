@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import logging
 from functools import lru_cache, partial
+from typing import Protocol
 
 from .._calls import paging
 from .._process.clock import monotonic
 from .._proto import chat_pb2 as pb
 from .._proto import rpc
-from .._transport.backoff import longer_timeout, retry, sleep_until
+from .._transport.backoff import longer_timeout
 from .._transport.connection import Connection
-from .._transport.status import ErrorKind, classify
-from .._transport.transport import Call
-from ..errors import ChatError, DeadlineExceededError, NotFoundError, RpcError, UnavailableError
+from .._transport.scope import FOREVER, Scope
+from ..errors import DeadlineExceededError, NotFoundError, UnavailableError
 from .driver import Driver
 from .events import Backfilled, Open
 from .inbox import Feed
@@ -30,12 +30,16 @@ def _replay_header(size: int) -> bytes:
     return _REPLAY + pb.RawDeliveryMessage(message=bytes(size)).SerializeToString()[:-size]
 
 
+class Call(Protocol):
+    def __call__(self, method: rpc.Method[rpc.Request, rpc.Response], request: rpc.Request, /) -> rpc.Response: ...
+
+
 class PositionError(Exception):
     """The server does not have the position. Going on would skip the messages that take its place."""
 
 
 class Backfill:
-    """One topic's reader runs this for each of its streams. Its calls set their own deadlines, and are passed 0."""
+    """One topic's reader runs this for each of its streams."""
 
     def __init__(self, driver: Driver, feed: Feed) -> None:
         self._driver, self._feed, self._transport = driver, feed, driver.transport
@@ -51,13 +55,13 @@ class Backfill:
         if self._check_is_slow:
             return
         try:
-            self._check_position(lambda m, r, _: connection.call(m, r, auth.bearer(reuse=True), deadline), command)
+            self._check_position(lambda m, r: connection.call(m, r, auth.bearer(reuse=True), deadline), command)
         except DeadlineExceededError:  # A large answer may still block this connection, so start again on a new one.
             self._check_is_slow = True
             raise
 
-    def run(self, connection: Connection, command: Open, after: int) -> None:
-        feed, inbox, call = self._feed, self._driver.inbox, partial(self._call, connection, command)
+    def run(self, command: Open, after: int) -> None:
+        feed, inbox, call = self._feed, self._driver.inbox, partial(self._call, command)
         self._check_position(call, command)
         # A page waits in this thread while the inbox is full, so it must fit the topic's share of memory too.
         page_bytes = max(inbox.bytes_each // 4, _SMALLEST_PAGE)
@@ -83,12 +87,12 @@ class Backfill:
             overlapping = pb.HistoryRequest(
                 topic_id=request.topic_id, after_sequence=request.after_sequence - 1, limit=request.limit + 1
             )
-            page = call(rpc.RawHistory, overlapping, 0.0)
+            page = call(rpc.RawHistory, overlapping)
             if not page.messages or paging.decode_message(page.messages.pop(0)).id != self._last_id:
                 raise UnavailableError("the database was restored during a backfill")
             if page.messages or not page.has_more:
                 return page
-        return call(rpc.RawHistory, request, 0.0)
+        return call(rpc.RawHistory, request)
 
     def _check_position(self, call: Call, command: Open) -> None:
         if self._checked_for is command:
@@ -97,7 +101,7 @@ class Backfill:
         if not command.after:
             return
         topic, problem = self._feed.topic, ""
-        later = paging.walk(lambda page: call(rpc.RawHistory, page, 0.0), topic.id, after=command.after - 1, limit=1)
+        later = paging.walk(lambda page: call(rpc.RawHistory, page), topic.id, after=command.after - 1, limit=1)
         found = next(later, None)
         # A restored database reuses sequences, so only an id shows that the position is still the same message.
         known_id = command.after_id or self._id_at_start
@@ -112,43 +116,25 @@ class Backfill:
             raise PositionError(f"the position {command.after} in {topic.slug!r} {problem}; {cure}")
         self._checked_for = command
 
-    def _call(
-        self,
-        connection: Connection,
-        command: Open,
-        method: rpc.Method[rpc.Request, rpc.Response],
-        request: rpc.Request,
-        _deadline: float,
-    ) -> rpc.Response:
-        """Ride out a blip, since a new stream would hand out unmarked messages again, and could evict a successor."""
-        transport = self._transport
-        give_up_at = transport.deadline(None)
+    def _call(self, command: Open, method: rpc.Method[rpc.Request, rpc.Response], request: rpc.Request) -> rpc.Response:
+        """Ride out a blip, since a new stream would hand out unmarked messages again, and could evict a successor.
 
-        def attempt() -> rpc.Response:
-            bearer = transport.endpoint.auth.bearer(command.reuse_token)
-            return connection.call(method, request, bearer, monotonic() + self._timeout)
-
-        def should_retry(error: ChatError) -> bool:
-            if isinstance(error, DeadlineExceededError):  # The link may be slow. If it is dead, a probe will tell.
+        The scope is not patient: a lasting outage must end the stream, or it would still count as connected.
+        """
+        interrupt = partial(self._feed.require_current, command)
+        while True:
+            scope = Scope(monotonic() + self._timeout, interrupt, grace=FOREVER, reuse_token=command.reuse_token)
+            try:
+                return self._transport.call(method, request, scope)
+            except DeadlineExceededError:  # The link may be slow. If it is dead, a probe will tell.
+                interrupt()
                 self._timeout = longer_timeout(self._timeout)
                 log.warning("the history of %r is slow to come; allowing %g s", self._feed.topic.slug, self._timeout)
-                return True
-            return classify(error) in (ErrorKind.OUTAGE, ErrorKind.AMBIGUOUS) and monotonic() < give_up_at
-
-        def sleep(seconds: float) -> None:
-            sleep_until(monotonic() + seconds, lambda: self._feed.require_current(command))
-
-        try:
-            return attempt()
-        except RpcError as error:
-            if not should_retry(error):
-                raise
-        return retry(attempt, should_retry, transport.backoff, sleep)
 
 
 def _exists(call: Call, message_id: str) -> bool:
     try:
-        call(rpc.GetMessage, pb.GetMessageRequest(message_id=message_id), 0.0)
+        call(rpc.GetMessage, pb.GetMessageRequest(message_id=message_id))
     except NotFoundError:
         return False
     return True

@@ -2,16 +2,22 @@
 
 from __future__ import annotations
 
-import asyncio
-import contextvars
+import contextlib
 import threading
-from collections.abc import Callable, Mapping
-from concurrent.futures import Future
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import CancelledError
 from dataclasses import dataclass
 from operator import attrgetter
-from typing import TYPE_CHECKING, Any, NoReturn, Protocol, TypeVar
+from typing import TYPE_CHECKING, NoReturn, TypeVar
 
+from .._calls import asking, context, replies
+from .._calls.attempt import REPLY_SPARE, Attempt, open_scope
+from .._calls.service import Service
+from .._process.threads import in_thread
+from .._transport import checks
 from .._transport.checks import ParticipantLike
+from .._transport.scope import Interrupt
+from ..errors import InvalidArgumentError, MessageTooLargeError, NotFoundError, ReplyDepthError
 from ..models import Message, Participant, PostResult, Topic
 
 if TYPE_CHECKING:
@@ -20,21 +26,14 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 Target = TypeVar("Target", bound=ParticipantLike)
 
-
-class Responder(Protocol):
-    """Makes the calls of one delivery. The layers above supply it."""
-
-    def reply(
-        self, content: str, step: str | None, delegate_to: ParticipantLike | None, timeout: float | None
-    ) -> PostResult: ...
-
-    def context(self, recent: int) -> list[tuple[Message, Participant]]: ...
-
-    def ask(
-        self, tasks: Mapping[Target, str], timeout: float, step: str, when: Callable[[Message], object] | None
-    ) -> dict[Target, Message | None]: ...
-
-    def cancellable(self, cancelled: threading.Event) -> Responder: ...
+_NOTHING_WAS_STORED = (
+    TypeError,
+    ValueError,
+    InvalidArgumentError,
+    MessageTooLargeError,
+    NotFoundError,
+    ReplyDepthError,
+)
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -43,7 +42,7 @@ class Origin:
 
     feed: Feed
     generation: int
-    responder: Callable[[Message], Responder]
+    service: Service
 
 
 class Delivery:
@@ -53,7 +52,7 @@ class Delivery:
     the chat service, and raise ``ClosedError`` if the agent stops meanwhile.
     """
 
-    __slots__ = ("_message", "_origin", "_replay", "_responder", "_sequence", "_size")
+    __slots__ = ("_attempt", "_message", "_origin", "_replay", "_sequence", "_size", "_steps")
 
     def __init__(self, message: Message, replay: bool, origin: Origin, sequence: int, size: int) -> None:
         self._message = message
@@ -61,7 +60,8 @@ class Delivery:
         self._origin = origin
         self._sequence = sequence
         self._size = size
-        self._responder: Responder | None = None
+        self._attempt: Attempt | None = None  # Kept here, since threads that a handler starts inherit no context.
+        self._steps: dict[str, object] = {}
 
     @property
     def message(self) -> Message:
@@ -81,7 +81,7 @@ class Delivery:
     @property
     def aio(self) -> AsyncCalls:
         """``reply``, ``context`` and ``ask`` for ``async def`` code."""
-        return AsyncCalls(self._calls())
+        return AsyncCalls(self)
 
     def reply(
         self,
@@ -97,11 +97,13 @@ class Delivery:
         again for another text raises ``ValueError``, since the server would drop that text. If you pass
         ``timeout``, it raises during an outage instead of waiting, even in a handler.
         """
-        return self._calls().reply(content, step, delegate_to, timeout)
+        self._refuse_to_block("reply")
+        return self._reply(content, step, delegate_to, timeout)
 
     def context(self, recent: int = 20) -> list[tuple[Message, Participant]]:
         """Return what a model needs to answer the message, as ``Client.get_context`` does."""
-        return self._calls().context(recent)
+        self._refuse_to_block("context")
+        return self._context(recent)
 
     def ask(
         self,
@@ -113,7 +115,8 @@ class Delivery:
     ) -> dict[Target, Message | None]:
         """Delegate tasks to other agents, and wait for their answers side by side.
 
-        Asking again after a replay posts nothing new, and finds the earlier answers.
+        Asking again after a replay posts nothing new, and finds the earlier answers. While an agent's
+        handler waits here, tasks that are delegated to that agent may run in its place.
 
         :param tasks: The text of each task, by its target: an agent id, a UUID or a ``Participant``.
         :param timeout: Seconds to wait for the answers.
@@ -123,13 +126,76 @@ class Delivery:
         :raises NotFoundError: A target's name is still not on the topic's roster after 10 s.
         :raises ReplyDepthError: The message is not a person's, and is too deep for a task and its answer.
         """
-        return self._calls().ask(tasks, timeout, step, when)
+        self._refuse_to_block("ask")
+        return self._ask(tasks, timeout, step, when)
 
-    def _calls(self) -> Responder:
-        with self._origin.feed.lock:
-            if self._responder is None:  # Made on first use, since most deliveries need none.
-                self._responder = self._origin.responder(self._message)
-            return self._responder
+    def _reply(
+        self,
+        content: str,
+        step: str | None,
+        delegate_to: ParticipantLike | None,
+        timeout: float | None,
+        cancellation: Interrupt | None = None,
+    ) -> PostResult:
+        service = self._origin.service
+        attempt = self._attempt
+        checks.text("content", content)
+        if step is None:
+            step = attempt.default_step if attempt else "reply"
+        checks.text("step", step)
+        if attempt and delegate_to is None:
+            attempt.check_step(self._message.id, step)
+        cure = "give each further reply its own step, as in d.reply(text, step='result')"
+        with (
+            open_scope(service, attempt, timeout, spare=REPLY_SPARE, cancellation=cancellation) as scope,
+            self._claim({step: (content, delegate_to)}, f"a different reply with step={step!r}; {cure}"),
+        ):
+            result = service.reply(self._message, content, step, delegate_to, scope)
+        if attempt and delegate_to is None:
+            attempt.note_reply(self._message.id, result.message.id)
+        return result
+
+    def _context(self, recent: int, cancellation: Interrupt | None = None) -> list[tuple[Message, Participant]]:
+        service = self._origin.service
+        recent = checks.integer("recent", recent)
+        with open_scope(service, self._attempt, None, cancellation=cancellation) as scope:
+            return context.with_authors(service, self._message, recent, scope)
+
+    def _ask(
+        self,
+        texts: Mapping[Target, str],
+        timeout: float,
+        step: str,
+        when: replies.When,
+        cancellation: Interrupt | None = None,
+    ) -> dict[Target, Message | None]:
+        service = self._origin.service
+        timeout = checks.seconds("timeout", timeout)
+        checks.text("step", step)
+        replies.check_when(when)
+        with open_scope(service, self._attempt, None, cancellation=cancellation) as scope:
+            tasks = asking.plan(service, self._message, texts, step, scope)
+            posts = {task.step: task.text for task in tasks}
+            with self._claim(posts, f"another task for that agent with step={step!r}"):
+                answers = asking.ask(service, self._message, tasks, timeout, when, self._attempt, scope)
+        return dict(zip(texts, answers, strict=True))
+
+    def _refuse_to_block(self, name: str) -> None:
+        if self._attempt and self._attempt.host.is_on_handlers_loop():
+            raise RuntimeError(f"d.{name}() would block every async handler; use `await d.aio.{name}(...)`")
+
+    @contextlib.contextmanager
+    def _claim(self, posts: Mapping[str, object], conflict: str) -> Iterator[None]:
+        """Refuse a second text for a step, which the server would drop."""
+        free = posts.keys() - self._steps.keys()
+        try:
+            if any(self._steps.setdefault(step, post) != post for step, post in posts.items()):
+                raise ValueError(f"this delivery already has {conflict}")
+            yield
+        except _NOTHING_WAS_STORED:  # After any other error the steps stay taken.
+            for step in free:
+                self._steps.pop(step, None)
+            raise
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("a Delivery belongs to its subscription; send d.message or d.message.to_dict() instead")
@@ -141,8 +207,8 @@ class Delivery:
 class AsyncCalls:
     """A delivery's calls as coroutines. Each runs on a thread of its own, and cancelling ends its waits and retries."""
 
-    def __init__(self, responder: Responder) -> None:
-        self._responder = responder
+    def __init__(self, delivery: Delivery) -> None:
+        self._delivery = delivery
 
     async def reply(
         self,
@@ -153,11 +219,11 @@ class AsyncCalls:
         timeout: float | None = None,
     ) -> PostResult:
         """See ``Delivery.reply``."""
-        return await self._run(lambda calls: calls.reply(content, step, delegate_to, timeout))
+        return await _run(self._delivery._reply, content, step, delegate_to, timeout)  # noqa: SLF001
 
     async def context(self, recent: int = 20) -> list[tuple[Message, Participant]]:
         """See ``Delivery.context``."""
-        return await self._run(lambda calls: calls.context(recent))
+        return await _run(self._delivery._context, recent)  # noqa: SLF001
 
     async def ask(
         self,
@@ -168,28 +234,20 @@ class AsyncCalls:
         when: Callable[[Message], object] | None = None,
     ) -> dict[Target, Message | None]:
         """See ``Delivery.ask``."""
-        return await self._run(lambda calls: calls.ask(tasks, timeout, step, when))
+        return await _run(self._delivery._ask, tasks, timeout, step, when)  # noqa: SLF001
 
-    async def _run(self, call: Callable[[Responder], T]) -> T:
-        # Not asyncio.to_thread(): its pool is small, and long calls would starve the rest.
-        outcome: Future[Any] = Future()
-        outcome.set_running_or_notify_cancel()
-        cancelled = threading.Event()
 
-        def run() -> None:
-            try:
-                outcome.set_result(call(self._responder.cancellable(cancelled)))
-            except StopIteration as error:  # asyncio refuses this one, and the caller would wait for ever.
-                outcome.set_exception(RuntimeError(f"when raised {error!r}"))
-            except BaseException as error:
-                outcome.set_exception(error)
+async def _run(call: Callable[..., T], *args: object) -> T:
+    cancelled = threading.Event()
 
-        threading.Thread(target=contextvars.copy_context().run, args=[run], name="laichat-call", daemon=True).start()
-        try:
-            result: T = await asyncio.wrap_future(outcome)
-            return result
-        finally:
-            cancelled.set()
+    def cancellation() -> None:
+        if cancelled.is_set():
+            raise CancelledError
+
+    try:
+        return await in_thread(lambda: call(*args, cancellation))
+    finally:
+        cancelled.set()
 
 
 # The layers above read a delivery through these. Only this package's hot paths touch its slots.
@@ -199,8 +257,8 @@ origin_of: Callable[[Delivery], Origin] = attrgetter("_origin")
 size_of: Callable[[Delivery], int] = attrgetter("_size")
 
 
-def with_responder(delivery: Delivery, responder: Responder) -> Delivery:
-    """Return a copy whose calls go through another responder."""
+def for_attempt(delivery: Delivery, attempt: Attempt) -> Delivery:
+    """Return a copy whose calls belong to one run of a handler."""
     copy = Delivery(delivery._message, delivery._replay, delivery._origin, delivery._sequence, delivery._size)  # noqa: SLF001
-    copy._responder = responder  # noqa: SLF001
+    copy._attempt = attempt  # noqa: SLF001
     return copy

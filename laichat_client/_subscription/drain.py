@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
-from .._calls import paging
 from .._process.clock import monotonic
 from ..errors import RpcError, UnavailableError
 from .delivery import Delivery
@@ -33,7 +32,7 @@ def drain(engine: Engine, idle: float) -> Iterator[Delivery]:
     transport, feeds = engine.transport, list(engine.driver.feeds)
 
     def head(feed: Feed) -> int:
-        return paging.newest_sequence(transport.call, feed.topic.id, transport.deadline(None))
+        return engine.service.newest_sequence(feed.topic.id, transport.scope())
 
     if len(feeds) == 1:
         heads = [head(feeds[0])]

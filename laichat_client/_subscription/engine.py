@@ -15,20 +15,21 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
+from .._calls.service import Service
 from .._process import fork, greenlets
 from .._process.clock import monotonic
 from .._process.signals import Condition
 from .._proto import chat_pb2 as pb
 from .._proto import rpc
-from .._transport.transport import Transport
+from .._transport.scope import FOREVER, Scope
 from ..errors import ChatError, ClosedError, ConfigError, DeadlineExceededError, RpcError, UnavailableError
 from ..models import Message, Topic
-from .delivery import Delivery, Origin, Responder, origin_of, size_of
+from .delivery import Delivery, Origin, origin_of, size_of
 from .driver import Driver
 from .events import Notice
 from .inbox import Feed, oldest_posted_at, peek
 from .ledger import Ledger
-from .machine import FAILED_STREAMS_TO_WARN, Machine, Phase, Rules
+from .machine import Machine, Phase, Rules
 from .options import SubscriptionOptions
 from .reader import Reader
 
@@ -66,16 +67,14 @@ class SubscriptionStats:
 
 
 class Engine:
-    def __init__(
-        self, transport: Transport, options: SubscriptionOptions, responder: Callable[[Message], Responder]
-    ) -> None:
-        self.transport = transport
+    def __init__(self, service: Service, options: SubscriptionOptions) -> None:
+        self.service = service
+        self.transport = service.transport
         self.options = options
         self.closed = False
-        self._responder = responder
         self._new_topics: list[Topic] = []
         self._put_back: deque[Delivery] = deque()
-        self._use(Driver(transport, options))
+        self._use(Driver(self.transport, options))
 
     def _use(self, driver: Driver) -> None:
         self.driver, self.inbox, self.lock = driver, driver.inbox, driver.lock
@@ -126,32 +125,34 @@ class Engine:
                 )
                 ledger = Ledger(options.remember_marks, 0 if rules.borrowed_position else position)
                 feed = Feed(topic, Machine(rules, ledger, self.transport.retry_policy()), ledger, self.lock)
-                feed.origin = Origin(feed, 0, self._responder)
+                feed.origin = Origin(feed, 0, self.service)
                 feeds.append(feed)
                 driver.feeds.append(feed)
-                driver.start_thread(f"reader-{topic.slug}", Reader(driver, feed, self._responder).run)
+                driver.start_thread(f"reader-{topic.slug}", Reader(driver, feed, self.service).run)
             self.inbox.bytes_each = options.max_queued_bytes // max(len(driver.feeds), 1)
             driver.post(feeds, Notice.TICK)
         return feeds
 
     def _watch_for_topics(self) -> None:
-        driver, policy = self.driver, self.transport.retry_policy()
-        known, failures = {feed.topic.id for feed in driver.feeds}, 0
+        driver = self.driver
+        known = {feed.topic.id for feed in driver.feeds}
+
+        def interrupt() -> None:
+            if driver.stopped:
+                raise ClosedError("the subscription is stopped")
+
+        scope = Scope(FOREVER, interrupt, patient=True, grace=FOREVER)
         while True:
             with self.lock:
                 if driver.changed.wait_until(lambda: driver.stopped, monotonic() + _NEW_TOPIC_INTERVAL):
                     return
             try:
-                listed = self.transport.attempt(rpc.ListTopics, pb.ListTopicsRequest(), self.transport.deadline(None))
+                listed = self.transport.call(rpc.ListTopics, pb.ListTopicsRequest(), scope)
+            except ClosedError:
+                return
             except ChatError as error:
-                if not policy.should_retry(error, monotonic()) and not self.transport.closed:
-                    driver.stop(error)
-                failures += 1
-                level = logging.WARNING if failures == FAILED_STREAMS_TO_WARN else logging.INFO
-                log.log(level, "cannot look for new topics: %s", error)
-                continue
-            policy.token_accepted()
-            failures = 0
+                driver.stop(error)
+                return
             found = [Topic(copy.deepcopy(topic)) for topic in listed.topics if topic.id not in known]
             known.update(topic.id for topic in found)
             if not callable(self.options.after):

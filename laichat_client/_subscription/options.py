@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Callable
-from dataclasses import dataclass, fields
-from typing import Any, Final, TypeAlias
+from dataclasses import dataclass
+from typing import Final, TypeAlias
 
 from .._transport import checks
 from .._transport.backoff import Backoff, require_backoff
@@ -47,14 +47,9 @@ class SubscriptionOptions:
         checks.flag("reconnect_when_replaced", self.reconnect_when_replaced)
         self.probe_interval = checks.seconds("probe_interval", self.probe_interval, zero=False)
 
-    @classmethod
-    def for_group(cls, caller: str, keywords: dict[str, Any]) -> SubscriptionOptions:
-        for unknown in keywords.keys() - {field.name for field in fields(cls)}:
-            raise TypeError(f"{caller}() got an unexpected keyword argument {unknown!r}")
-        options = cls(**keywords)
-        if isinstance(options.after, int) and options.after:
+    def check_for_group(self) -> None:
+        if isinstance(self.after, int) and self.after:
             raise ValueError("with several topics, after must be 0 or a function that gives each topic's position")
-        return options
 
     def position(self, topic: Topic) -> int | None:
         """Return the application's own position in a topic. This may run its function."""

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import closing
 
+from .._calls.service import Service
 from .._process import fork
 from .._process.clock import monotonic
 from .._transport.connection import WINDOW_BYTES, Connection
 from ..errors import ChatError, ConfigError, RpcError, UnavailableError
-from ..models import Message
 from . import turns
 from .backfill import Backfill, PositionError
-from .delivery import Origin, Responder
+from .delivery import Origin
 from .driver import Driver
 from .events import Open, PositionLost, Ready, StreamEnded
 from .inbox import Feed, decode
@@ -22,10 +22,10 @@ _SMALLEST_WINDOW = 64 << 10
 
 
 class Reader:
-    def __init__(self, driver: Driver, feed: Feed, responder: Callable[[Message], Responder]) -> None:
+    def __init__(self, driver: Driver, feed: Feed, service: Service) -> None:
         self._driver = driver
         self._feed = feed
-        self._responder = responder
+        self._service = service
         self._transport = driver.transport
         self._backfill = Backfill(driver, feed)
 
@@ -64,7 +64,7 @@ class Reader:
                     raise RpcError("the stream did not begin with the ready marker", "INTERNAL")
                 self._begin(command)
                 if command.after is not None:
-                    self._backfill.run(connection, command, command.after)
+                    self._backfill.run(command, command.after)
                 self._catch_up(frames)
                 self._relay(frames)
 
@@ -74,7 +74,7 @@ class Reader:
             self._driver.dispatch(feed, Ready(command.stream))
             feed.accepting, feed.bytes_out = feed.machine.delivering, feed.bytes_in
             if feed.origin.generation != feed.ledger.generation:
-                feed.origin = Origin(feed, feed.ledger.generation, self._responder)
+                feed.origin = Origin(feed, feed.ledger.generation, self._service)
 
     def _catch_up(self, frames: Iterator[bytes]) -> None:
         """Show frames to the ledger until the stream has reached the seam. Usually the first one has."""

@@ -6,14 +6,18 @@ import enum
 import re
 from dataclasses import dataclass
 
-from ..errors import RpcError, TokenError
+from ..errors import RpcError, TokenError, UnavailableError
 from .tls import is_fatal_tls_error
 
 ROTATION_GRACE = 30.0
 """Seconds that a provider gets to come up with a token that the server accepts."""
 
+AMBIGUOUS_GRACE = 30.0
+"""Seconds for which a handler's ambiguous error counts as an outage. No read can see a database that is read-only."""
+
 _OUTAGE_CODES = ("UNAVAILABLE", "DEADLINE_EXCEEDED", "RESOURCE_EXHAUSTED")
-_PROXY_CODES = ("INTERNAL", "UNKNOWN", "CANCELLED")
+_AMBIGUOUS_CODES = ("INTERNAL", "UNKNOWN", "CANCELLED")
+# What gRPC says of a call that a proxy or the network cut short.
 _CUT_SHORT = "RST_STREAM|Stream removed"
 # How gRPC's own message begins when it had no connection to send the call on.
 _NOT_CONNECTED = "failed to connect to all addresses|DNS resolution failed|errors resolving|connections to all backends"
@@ -23,7 +27,7 @@ class ErrorKind(enum.Enum):
     OUTAGE = enum.auto()
     """The service or the network is down. The same call may work later, and may have taken effect."""
     AMBIGUOUS = enum.auto()
-    """It may be an outage behind a proxy, or it may be the fault of this request or this setup."""
+    """It may be an outage of a proxy or of the database, or it may be the fault of this request or this setup."""
     AUTHENTICATION = enum.auto()
     """There is no token, or the server refuses it."""
     PERMANENT = enum.auto()
@@ -38,8 +42,10 @@ def classify(error: BaseException) -> ErrorKind:
         return ErrorKind.PERMANENT
     if error.code == "UNAUTHENTICATED":
         return ErrorKind.AUTHENTICATION
-    if error.code in _PROXY_CODES:
-        return ErrorKind.OUTAGE if re.search(_CUT_SHORT, error.details) else ErrorKind.AMBIGUOUS
+    if error.code in _AMBIGUOUS_CODES:
+        # The transport raises these codes as UnavailableError once it has seen other calls fail too.
+        is_outage = isinstance(error, UnavailableError) or re.search(_CUT_SHORT, error.details)
+        return ErrorKind.OUTAGE if is_outage else ErrorKind.AMBIGUOUS
     if failed_to_connect(error) and is_fatal_tls_error(error.details):
         return ErrorKind.AMBIGUOUS  # A mistake at first, but a server that has worked may be mid-renewal.
     return ErrorKind.OUTAGE if error.code in _OUTAGE_CODES else ErrorKind.PERMANENT

@@ -1,61 +1,28 @@
-"""Unary calls: one deadline, retries, and a shared connection that is replaced when it goes bad."""
+"""Unary calls, and the one loop that retries them."""
 
 from __future__ import annotations
 
-import os
-from typing import Protocol
+import logging
+import uuid
+from typing import Any, Generic
 
 from .._process import fork
 from .._process.clock import monotonic
-from .._process.signals import reentrant_lock
+from .._proto import chat_pb2 as pb
 from .._proto import rpc
 from ..errors import ChatError, ClosedError, DeadlineExceededError, RpcError, UnavailableError
 from . import checks
-from .backoff import Backoff, Interrupt, retry, sleep_until
-from .connection import Connection, Endpoint
-from .status import ErrorKind, RetryPolicy, classify
+from .backoff import Backoff, longer_timeout
+from .connection import Endpoint
+from .pool import Pool, client_closed
+from .scope import FOREVER, Interrupt, Scope, sleep_until
+from .status import ErrorKind, RetryPolicy, classify, failed_to_connect
 
-_LAST_ATTEMPT = 0.05  # A pause ends this long before the deadline, to leave time for one more try.
-_REDIAL_INTERVAL = 1.0
+log = logging.getLogger("laichat_client.client")
 
-
-class Call(Protocol):
-    """Any way to make a unary call."""
-
-    def __call__(
-        self, method: rpc.Method[rpc.Request, rpc.Response], request: rpc.Request, deadline: float, /
-    ) -> rpc.Response: ...
-
-
-class _Shared:
-    """The connection that the unary calls of one process share."""
-
-    def __init__(self, connection: Connection) -> None:
-        self.connection = connection
-        self.opened_at = monotonic()
-        self.answered_at = 0.0
-        self.retired = False
-        # One entry for each call in flight. Unlike a counter, a list needs no lock.
-        self.calls: list[None] = []
-
-    def retire(self) -> None:
-        """Take no new calls, and close when the last one has ended."""
-        self.retired = True
-        if not self.calls:
-            self.connection.close()
-
-
-class _Pool:
-    """The connections of one process; the last one takes the new calls."""
-
-    def __init__(self) -> None:
-        self.lock = reentrant_lock()  # Re-entrant for calls from signal handlers.
-        self.connections: list[_Shared] = []
-
-    def usable(self) -> _Shared | None:
-        if (connections := self.connections) and not (connections[-1].retired or connections[-1].connection.closed):
-            return connections[-1]
-        return None
+_LAST_TRY = 0.05  # A pause ends this long before the deadline, to leave time for one more try.
+_FIRST_WARNING_AFTER = 10.0
+_WARNING_INTERVAL = 60.0
 
 
 class Transport:
@@ -66,39 +33,30 @@ class Transport:
         self.timeout = timeout
         self.backoff = backoff
         self.closed = False
-        # By process id, since a forked child must not use its parent's lock. Servers such as uWSGI
-        # also fork without Python's hooks, and their children must not touch the parent's channel.
-        self._pools: dict[int, _Pool] = {}
+        """Whether the application has begun to close the client. Its last ACKs can still be sent."""
+        self._pool = Pool(endpoint, handshake_time=timeout / 2)
 
     def deadline(self, timeout: float | None) -> float:
         """Return when a call that starts now must end."""
         return monotonic() + (self.timeout if timeout is None else checks.seconds("timeout", timeout))
 
-    def call(
-        self,
-        method: rpc.Method[rpc.Request, rpc.Response],
-        request: rpc.Request,
-        deadline: float,
-        interrupt: Interrupt | None = None,
-    ) -> rpc.Response:
-        """Call until it succeeds, fails for good or reaches the deadline. Every call is safe to repeat."""
+    def scope(self, timeout: float | None = None, interrupt: Interrupt | None = None) -> Scope:
+        """Return the scope of an ordinary call that starts now."""
+        return Scope(self.deadline(timeout), interrupt)
+
+    def call(self, method: rpc.Method[rpc.Request, rpc.Response], request: rpc.Request, scope: Scope) -> rpc.Response:
+        """Call until it succeeds, fails for good or is ended by its scope. Every call is safe to repeat."""
+        self.require_open()
+        deadline = min(scope.deadline, monotonic() + self.timeout) if scope.patient else scope.deadline
+        interrupt = None if scope.spare else scope.interrupt
+        # The first try is made here, because entering tenacity costs a tenth of a whole call.
         try:
-            return self.attempt(method, request, deadline, interrupt, first=True)
-        except RpcError as error:
-            first = error
-
-        def should_retry(error: ChatError) -> bool:
-            in_time = monotonic() < deadline - _LAST_ATTEMPT
-            if isinstance(error, DeadlineExceededError) and error is not first and not in_time:
-                raise first  # It says why the time ran out.
-            return in_time and classify(error) is ErrorKind.OUTAGE
-
-        def sleep(seconds: float) -> None:
-            sleep_until(min(monotonic() + seconds, deadline - _LAST_ATTEMPT), interrupt or self.require_open)
-
-        if not should_retry(first):
-            raise first
-        return retry(lambda: self.attempt(method, request, deadline, interrupt), should_retry, self.backoff, sleep)
+            return self.attempt(method, request, deadline, interrupt, scope.reuse_token)
+        except ChatError as error:
+            if classify(error) is ErrorKind.PERMANENT:
+                raise
+            first_error = error
+        return _Retries(self, method, request, scope, first_error).run()
 
     def attempt(
         self,
@@ -106,72 +64,153 @@ class Transport:
         request: rpc.Request,
         deadline: float,
         interrupt: Interrupt | None = None,
-        *,
-        first: bool = False,
+        reuse_token: bool = False,
     ) -> rpc.Response:
-        """Call once. The first try at a post is never interrupted, since it may carry paid work."""
-        if interrupt and first and method.name == rpc.AgentPostMessage.name:
-            interrupt = None
-        bearer = self.endpoint.auth.bearer()  # First, because a provider that forks closes the connection.
+        """Call once, on the shared connection. This works until ``close``, so that a closing client can flush."""
+        bearer = self.endpoint.auth.bearer(reuse_token)  # First, because a provider that forks closes the connection.
         with fork.gate:
-            shared = self._current()
-            answered_before = shared.answered_at
-            shared.calls.append(None)
             try:
-                response = shared.connection.call(method, request, bearer, deadline, interrupt)
-                shared.answered_at = monotonic()
-                return response
-            except (UnavailableError, DeadlineExceededError) as error:
-                if shared.answered_at == answered_before and self._looks_dead(shared, error):
-                    shared.retired = True
-                self.require_open()
+                return self._pool.current().call(method, request, bearer, deadline, interrupt)
+            except (UnavailableError, DeadlineExceededError):
+                self._pool.require_open()
                 raise
-            finally:
-                shared.calls.pop()
-                if shared.retired:
-                    shared.retire()
 
     def retry_policy(self) -> RetryPolicy:
         return RetryPolicy(self.endpoint.auth.can_rotate)
 
     def retire_connections(self) -> None:
         """Move new calls to a new connection, as when a subscription has found its own one silent."""
-        for shared in self._connections():
-            shared.retire()
+        self._pool.retire()
 
     def require_open(self) -> None:
         if self.closed:
-            raise ClosedError("the client is closed; make a new one")
+            raise client_closed()
+
+    def begin_closing(self) -> None:
+        """Refuse new calls and subscriptions."""
+        self.closed = True
 
     def close(self) -> None:
-        """End the calls in flight with ``ClosedError``, and refuse new ones."""
-        self.closed = True
-        with fork.gate:
-            for shared in self._connections():
-                shared.connection.close()
+        """End the calls in flight with ``ClosedError``."""
+        self.begin_closing()
+        self._pool.close()
 
-    def _looks_dead(self, shared: _Shared, error: RpcError) -> bool:
-        """Judge a connection on which nothing was answered while a call failed."""
-        age = monotonic() - shared.opened_at
-        if isinstance(error, UnavailableError):
-            # Some grpcio versions ignore the options that make a failed channel redial soon.
-            return age > _REDIAL_INTERVAL
-        # gRPC never gives up on a silent connection. A new one gets some time for its handshake.
-        return shared.answered_at > 0 or age > self.timeout / 2
 
-    def _current(self) -> _Shared:
-        pid = os.getpid()
-        pool = self._pools.get(pid) or self._pools.setdefault(pid, _Pool())
-        if shared := pool.usable():
-            return shared
-        with pool.lock:
-            if not pool.usable():
-                self.require_open()
-                pool.connections = [*(old for old in pool.connections if old.calls), _Shared(Connection(self.endpoint))]
-            if self.closed:  # close() came while the channel was being made.
-                self.close()
-            return pool.connections[-1]
+class _Retries(Generic[rpc.Request, rpc.Response]):
+    """The rest of a call whose first try has failed."""
 
-    def _connections(self) -> list[_Shared]:
-        pool = self._pools.get(os.getpid())
-        return pool.connections if pool else []
+    def __init__(
+        self,
+        transport: Transport,
+        method: rpc.Method[rpc.Request, rpc.Response],
+        request: rpc.Request,
+        scope: Scope,
+        first_error: ChatError,
+    ) -> None:
+        self._transport = transport
+        self._method = method
+        self._request = request
+        self._scope = scope
+        self._first_error = first_error
+        self._policy = transport.retry_policy()
+        self._timeout = transport.timeout if scope.patient else FOREVER
+        self._began = monotonic()
+        self._warn_at = self._began + _FIRST_WARNING_AFTER
+        self._ambiguous_since: float | None = None
+        self._stopped_at: float | None = None
+        self._outage: ChatError | None = None
+
+    def run(self) -> rpc.Response:
+        from tenacity import Retrying, retry_if_exception
+
+        tries = Retrying(
+            retry=retry_if_exception(self._should_retry),
+            wait=lambda state: self._transport.backoff.delay(state.attempt_number),
+            sleep=self._sleep,
+            reraise=True,
+        )
+        try:
+            for one in tries:
+                with one:
+                    if one.retry_state.attempt_number == 1:
+                        raise self._first_error
+                    response: rpc.Response = self._try(self._method, self._request)
+                    return response
+        except RpcError as error:
+            # The last try is usually cut short by the deadline. The outage says why the time ran out.
+            unclear = isinstance(error, DeadlineExceededError) or classify(error) is ErrorKind.AMBIGUOUS
+            if unclear and self._outage:
+                raise self._outage from None
+            raise
+        raise AssertionError("tenacity ends its loop by raising")
+
+    def _try(self, method: rpc.Method[Any, Any], request: Any) -> Any:
+        scope = self._scope
+        deadline = min(scope.deadline, monotonic() + self._timeout)
+        interrupt = self._interrupt if scope.interrupt else None
+        return self._transport.attempt(method, request, deadline, interrupt, scope.reuse_token)
+
+    def _should_retry(self, error: BaseException) -> bool:
+        if not isinstance(error, ChatError) or not self._has_time():
+            return False
+        kind = classify(error)
+        if kind is ErrorKind.OUTAGE:
+            return self._note_outage(error)
+        if kind is ErrorKind.AMBIGUOUS and isinstance(error, RpcError):
+            return self._should_retry_ambiguous(error)
+        return self._scope.patient and self._policy.should_retry(error, monotonic())
+
+    def _should_retry_ambiguous(self, error: RpcError) -> bool:
+        if failed_to_connect(error):
+            # A TLS error is a mistake in the settings, unless the server has worked and is renewing its certificate.
+            return self._scope.patient and self._transport.endpoint.has_answered and self._note_outage(error)
+        if self._cheap_read_fails():
+            advice = "the service fails every call, as when its database is down"
+            return self._note_outage(UnavailableError(error.details, error.code, advice))
+        self._outage = None
+        now = monotonic()
+        if self._ambiguous_since is None:
+            # The database may have returned between the two calls, so both are repeated once.
+            self._ambiguous_since = now
+            return self._has_time()
+        return now - self._ambiguous_since < self._scope.grace and self._has_time()
+
+    def _cheap_read_fails(self) -> bool:
+        """Ask for a topic that no cache can hold. NOT_FOUND, like any other refusal, is an answer."""
+        try:
+            self._try(rpc.GetTopic, pb.GetTopicRequest(id=str(uuid.uuid4())))
+        except RpcError as error:
+            return classify(error) in (ErrorKind.OUTAGE, ErrorKind.AMBIGUOUS)
+        except ChatError:
+            pass  # The next try meets the same token error or closed client, and deals with it.
+        return False
+
+    def _note_outage(self, error: ChatError) -> bool:
+        """Return whether there is time for another try."""
+        self._ambiguous_since = None  # An outage explains the errors around it.
+        if isinstance(error, DeadlineExceededError) and self._scope.patient:
+            self._timeout = longer_timeout(self._timeout)
+        if not self._outage or not isinstance(error, DeadlineExceededError):
+            self._outage = error
+        now = monotonic()
+        if self._scope.deadline == FOREVER and now >= self._warn_at:  # Nobody will ever see this error raised.
+            self._warn_at = now + _WARNING_INTERVAL
+            log.warning(
+                "%s has failed for %.0f s, and is still retried: %s", self._method.name, now - self._began, error
+            )
+        return self._has_time()
+
+    def _has_time(self) -> bool:
+        return monotonic() < self._scope.deadline - _LAST_TRY
+
+    def _sleep(self, seconds: float) -> None:
+        sleep_until(min(monotonic() + seconds, self._scope.deadline - _LAST_TRY), self._interrupt)
+
+    def _interrupt(self) -> None:
+        self._transport.require_open()
+        try:
+            self._scope.check()
+        except ClosedError:
+            self._stopped_at = self._stopped_at or monotonic()
+            if monotonic() >= self._stopped_at + self._scope.spare:
+                raise

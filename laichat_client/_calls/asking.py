@@ -1,0 +1,120 @@
+"""Delegating tasks to other agents, and gathering their answers."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from .._process.clock import monotonic
+from .._transport import checks
+from .._transport.scope import Scope, sleep_until
+from ..errors import NotFoundError
+from ..models import Message
+from .attempt import REPLY_SPARE, Attempt
+from .replies import Waiter, When, next_poll_at
+from .service import Service, reply_key
+
+log = logging.getLogger("laichat_client.client")
+
+_ROSTER_WAIT = 10.0
+_ROOM_FOR_TASK_AND_ANSWER = 2
+
+
+class Task(NamedTuple):
+    name: str
+    """The target as the application named it."""
+    target_uuid: str
+    step: str
+    text: str
+
+
+def task_step(step: str, target_uuid: str) -> str:
+    """The step of a task that ``ask`` posts. Its key is stored on servers, so this must never change."""
+    return f"{step}:{target_uuid}"
+
+
+def plan(service: Service, message: Message, texts: Mapping[Any, str], step: str, scope: Scope) -> list[Task]:
+    """Check what ``ask`` was given, and find the targets. Nothing is posted yet."""
+    if not isinstance(texts, Mapping):
+        raise TypeError(f"tasks must be a mapping of agents to texts, not {type(texts).__name__}")
+    if not texts:
+        raise ValueError("ask() got no tasks; give at least one, as in {'dba': text}")
+    names = [checks.author_id("a task's target", target) for target in texts]
+    for name, text in zip(names, texts.values(), strict=True):
+        checks.text(f"the task for {name!r}", text)
+    me = service.own_participant(scope)
+    if me.agent_id in names or me.author_id in names:
+        raise ValueError("an agent cannot ask itself: its own messages reach no handler")
+    uuids = _resolve(service, names, message.topic_id, scope)
+    if len(set(uuids)) < len(uuids):
+        raise ValueError("two keys in tasks name the same agent; call ask() again with another step")
+    return [
+        Task(name, uuid, task_step(step, uuid), text)
+        for name, uuid, text in zip(names, uuids, texts.values(), strict=True)
+    ]
+
+
+def ask(
+    service: Service,
+    message: Message,
+    tasks: list[Task],
+    timeout: float,
+    when: When,
+    attempt: Attempt | None,
+    scope: Scope,
+) -> list[Message | None]:
+    """Post the tasks, and return their answers in the same order."""
+    posted = _post(service, message, tasks, scope)
+    deadline = monotonic() + timeout
+    waiting = attempt.host.asking(attempt, deadline, scope.check) if attempt else contextlib.nullcontext()
+    with waiting as pause:
+        answers = Waiter(service, scope, deadline).wait_for_all(posted, when, pause)
+    silent = [task.name for task, answer in zip(tasks, answers, strict=True) if answer is None]
+    if silent:
+        log.warning(
+            "%s did not answer within %g s, under message %s", ", ".join(map(repr, silent)), timeout, message.id
+        )
+    return answers
+
+
+def _resolve(service: Service, names: list[str], topic_id: str, scope: Scope) -> list[str]:
+    """Return the targets' UUIDs. A team that starts together needs a moment to reach the roster."""
+    began = monotonic()
+    while True:
+        try:
+            return service.agent_uuids(names, topic_id, _renewed(service, scope))
+        except NotFoundError:
+            if monotonic() - began >= _ROSTER_WAIT:
+                raise
+        sleep_until(min(next_poll_at(began), began + _ROSTER_WAIT), scope.check)
+
+
+def _post(service: Service, message: Message, tasks: list[Task], scope: Scope) -> list[Message]:
+    parent_id = service.parent_for_reply(message, _ROOM_FOR_TASK_AND_ANSWER, _renewed(service, scope))
+    posted = []
+    for task in tasks:
+        scope.check()  # An agent that is stopping could not wait for the answer.
+        result = service.post(
+            message.topic_id,
+            task.text,
+            _renewed(service, scope)._replace(spare=REPLY_SPARE),
+            key=reply_key(message.id, task.step),
+            parent_id=parent_id,
+            delegate_to=task.target_uuid,
+        )
+        posted.append(result.message)
+    changed = [task.name for task, one in zip(tasks, posted, strict=True) if one.content.strip() != task.text.strip()]
+    if changed:
+        log.warning(
+            "message %s already has a task with other text for %s; the answer will be to that earlier task",
+            message.id,
+            ", ".join(map(repr, changed)),
+        )
+    return posted
+
+
+def _renewed(service: Service, scope: Scope) -> Scope:
+    """The timeout of ``ask`` is for the answers, so each call before them gets the client's."""
+    return scope._replace(deadline=max(scope.deadline, service.transport.deadline(None)))

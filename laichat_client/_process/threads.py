@@ -1,0 +1,47 @@
+"""Running a call on a thread of its own."""
+
+from __future__ import annotations
+
+import asyncio
+import contextvars
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import ParamSpec, TypeVar
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+class DaemonThreads(ThreadPoolExecutor):
+    """Starts a daemon thread for each call. In a pool, long calls would starve the rest and hold up the exit.
+
+    It derives from the pool only because asyncio and gRPC ask for that class.
+    """
+
+    def __init__(self, thread_name: str) -> None:
+        super().__init__()
+        self._thread_name = thread_name
+
+    def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
+        future: Future[T] = Future()
+        future.set_running_or_notify_cancel()
+
+        def run() -> None:
+            try:
+                future.set_result(fn(*args, **kwargs))
+            except StopIteration as error:  # asyncio refuses this one, and its caller would wait for ever.
+                future.set_exception(RuntimeError(f"a function raised {error!r}"))
+            except BaseException as error:
+                future.set_exception(error)
+
+        threading.Thread(target=run, name=self._thread_name, daemon=True).start()
+        return future
+
+
+_threads = DaemonThreads("laichat-call")
+
+
+def in_thread(function: Callable[[], T]) -> asyncio.Future[T]:
+    """Like ``asyncio.to_thread``, but on a thread of its own, which starts at once."""
+    return asyncio.get_running_loop().run_in_executor(_threads, contextvars.copy_context().run, function)
