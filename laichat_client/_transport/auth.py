@@ -9,11 +9,12 @@ from __future__ import annotations
 import functools
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import ParamSpec, TypeAlias, TypeVar
 
 from ..errors import TokenError
 from .checks import FilePath
+from .secret import Secret
 from .text import unquoted
 
 TokenProvider: TypeAlias = Callable[[], str]
@@ -23,7 +24,7 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 _MAX_TOKEN_LENGTH = 16_384
-# More than letters, and either one long word without a folder, or base64.
+# A path looks like a token if it has a digit, "+" or "=", and is either one long word without a folder, or base64.
 _LIKE_A_TOKEN = r"(?=.*[0-9+=])(?:(?=.*[\w-]{20})[^/\\]+|(?=.*[A-Z])[A-Za-z0-9+/]{20,}=*)"
 _fits_a_header = re.compile("[!-~]+").fullmatch
 
@@ -39,13 +40,14 @@ def hide_locals(function: Callable[P, T]) -> Callable[P, T]:
         try:
             return function(*args, **kwargs)
         except BaseException as error:
-            del args, kwargs
+            del args, kwargs  # This frame stays in the traceback.
             raise error.with_traceback(None)  # noqa: B904 - on Python 3.10, a bare raise restores the traceback.
 
     return wrapper
 
 
 def _clean(token: object, origin: str) -> str:
+    """Return the token as it can be sent. gRPC would report a bad one as INTERNAL, and could print it."""
     if not isinstance(token, str):
         raise TokenError(f"{origin} must be a string, not {type(token).__name__}")
     token = unquoted(token)
@@ -61,8 +63,8 @@ def _clean(token: object, origin: str) -> str:
     return token
 
 
-class StaticToken:
-    """A token that never changes. Raises ``TokenError`` if it is empty or cannot be sent."""
+class StaticToken(Secret):
+    """A token that never changes. Raises ``TokenError`` if it is empty or cannot be sent. It cannot be pickled."""
 
     __slots__ = ("_value",)
 
@@ -78,7 +80,10 @@ class StaticToken:
 
 
 class FileToken:
-    """A token that is read from its file before every attempt, and so follows rotation."""
+    """A token that is read from its file before every attempt, and so follows rotation.
+
+    Its pickle holds the path alone.
+    """
 
     __slots__ = ("_path", "_shown")
 
@@ -96,7 +101,7 @@ class FileToken:
         """Return the file's token, or raise ``TokenError``."""
         try:
             with open(self._path, "rb", buffering=0) as file:
-                content = file.read(2 * _MAX_TOKEN_LENGTH)
+                content = file.read(2 * _MAX_TOKEN_LENGTH)  # Bounded, since the wrong file may be huge.
         except OSError as error:
             problem = error.strerror
         else:
@@ -107,7 +112,7 @@ class FileToken:
         return f"FileToken({self._shown})"
 
 
-class _Secret(str):
+class _Header(Secret, str):
     """Hides the header in gRPC's own frames, which are in the traceback after Ctrl-C."""
 
     __slots__ = ()
@@ -116,14 +121,19 @@ class _Secret(str):
         return "<hidden>"
 
 
-class Bearer:
+class Bearer(Secret):
     """The token of one attempt."""
 
     __slots__ = ("_token", "metadata")
 
     def __init__(self, token: str) -> None:
         self._token = token
-        self.metadata = (("authorization", _Secret(f"Bearer {token}")),)
+        self.metadata = (("authorization", _Header(f"Bearer {token}")),)
+
+    @classmethod
+    def from_metadata(cls, metadata: Iterable[tuple[str, str]]) -> Bearer:
+        """Return the token that a call was sent with."""
+        return cls(dict(metadata)["authorization"].removeprefix("Bearer "))
 
     def redact(self, details: str) -> str:
         """Remove the token from a server's words, also where the server put it in quotes."""
@@ -131,24 +141,26 @@ class Bearer:
         return details.replace(quoted, self._token).replace(self._token, "<token>")
 
 
-class Authenticator:
+class Authenticator(Secret):
     """Asks the provider for a token. Without one, no call is sent."""
 
     def __init__(self, token: str | TokenProvider) -> None:
         self._provider = token if callable(token) else StaticToken(token)
-        self._latest = Bearer(self._provider()) if type(self._provider) is StaticToken else None
-        self.can_rotate = self._latest is None
+        # A subclass of StaticToken may return anything, so it counts as any other provider.
+        self.can_rotate = type(self._provider) is not StaticToken
+        self._latest = None if self.can_rotate else Bearer(self._provider())
 
     def bearer(self, reuse: bool = False) -> Bearer:
         """Return the current token. Work that a fork causes reuses the latest, or a provider that forks would loop."""
-        if self._latest is None or (self.can_rotate and not reuse):
-            self._latest = bearer = self._ask()
-            return bearer
-        return self._latest
+        bearer = self._latest
+        if bearer is None or (self.can_rotate and not reuse):
+            bearer = self._ask()
+            self._latest = bearer
+        return bearer
 
     @hide_locals
     def _ask(self) -> Bearer:
-        if type(self._provider) is FileToken:
+        if type(self._provider) is FileToken:  # Its errors are ours, and quote no token.
             return Bearer(self._provider())
         try:
             token = self._provider()

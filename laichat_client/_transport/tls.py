@@ -13,6 +13,7 @@ import grpc
 
 from ..errors import ConfigError
 from .checks import FilePath
+from .secret import Secret
 
 _MAX_PEM_BYTES = 8 << 20
 _CERTIFICATE = r"-----BEGIN CERTIFICATE-----[^-]+-----END CERTIFICATE-----"
@@ -69,17 +70,16 @@ def tls_hint(details: str, tls: Tls | None, has_answered: bool) -> str:
     )
 
 
-class Tls:
+class Tls(Secret):
     """The TLS settings of a client. Bad files are refused when it is made."""
 
     def __init__(self, ca_file: FilePath | None, cert_file: FilePath | None, key_file: FilePath | None) -> None:
         if (cert_file is None) != (key_file is None):
             raise ConfigError("mutual TLS needs both cert_file and key_file")
         self.has_identity = cert_file is not None
-        self._ca_file, self._cert_file, self._key_file = (
-            None if path is None else os.path.abspath(os.path.expanduser(path))
-            for path in (ca_file, cert_file, key_file)
-        )
+        self._ca_file = _absolute(ca_file)
+        self._cert_file = _absolute(cert_file)
+        self._key_file = _absolute(key_file)
         self._pems = self._load()
         self._default_roots: bytes | None = None
 
@@ -89,18 +89,24 @@ class Tls:
             self._pems = self._load()
         roots, key, chain = self._pems
         if roots is None:
-            roots = self._default_roots = self._default_roots or _python_roots()
+            if not self._default_roots:  # They are read once, since there are hundreds.
+                self._default_roots = _python_roots()
+            roots = self._default_roots
+        # Where Python finds no roots at all, gRPC uses its own.
         return grpc.ssl_channel_credentials(roots or None, key, chain)
 
     def _load(self) -> tuple[bytes | None, bytes | None, bytes | None]:
+        """Return the trusted roots, the private key and its certificate chain."""
         roots = _certificates("ca_file", self._ca_file) if self._ca_file else None
         if not self._cert_file or not self._key_file:
             return roots, None, None
-        chain, key = _certificates("cert_file", self._cert_file), read_pem("key_file", self._key_file)
+        chain = _certificates("cert_file", self._cert_file)
+        key = read_pem("key_file", self._key_file)
 
         def refuse_to_prompt() -> NoReturn:
             raise ConfigError(f"key_file {self._key_file!r} is encrypted; gRPC needs a key without a passphrase")
 
+        # gRPC would report a key that does not fit only as a failure to connect, so let ssl try the pair.
         try:
             ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_cert_chain(self._cert_file, self._key_file, refuse_to_prompt)
         except OSError as error:
@@ -110,7 +116,13 @@ class Tls:
         return roots, key.encode(), chain
 
 
+def _absolute(path: FilePath | None) -> str | None:
+    """The files are read again later, and daemons change directory after they start."""
+    return None if path is None else os.path.abspath(os.path.expanduser(path))
+
+
 def read_pem(name: str, path: FilePath) -> str:
+    """Return a file's text. Errors are raised outside the ``except`` block, as the "path" may be a private key."""
     try:
         with open(path, encoding="utf-8-sig", errors="replace") as file:
             content = file.read(_MAX_PEM_BYTES + 1)
@@ -145,7 +157,7 @@ def _python_roots() -> bytes:
     paths = ssl.get_default_verify_paths()
     files = [paths.cafile, os.environ.get("GRPC_DEFAULT_SSL_ROOTS_FILE_PATH")]
     for folder in os.environ.get(paths.openssl_capath_env, paths.openssl_capath).split(os.pathsep):
-        if folder:
+        if folder:  # OpenSSL looks only at the files that are named after a subject's hash.
             files += glob.glob(os.path.join(glob.escape(folder), "[0-9a-f]" * 8 + ".[0-9]"))
     found = []
     for file in filter(None, files):
