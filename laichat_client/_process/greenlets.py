@@ -7,6 +7,7 @@ import functools
 import sys
 import threading
 from collections.abc import Callable, Container, Iterator
+from typing import Any
 
 from ..errors import ConfigError
 
@@ -14,6 +15,7 @@ _POOL_SIZE = 16_384
 
 
 def under_gevent() -> bool:
+    """Whether gevent has patched ``threading``. That can happen after this module was imported."""
     monkey = sys.modules.get("gevent.monkey")
     return bool(monkey and monkey.is_module_patched("threading"))
 
@@ -27,7 +29,7 @@ def refuse_eventlet() -> None:
 
 @contextlib.contextmanager
 def changing_channels() -> Iterator[None]:
-    """Make and close channels inside this."""
+    """Make and close channels inside this, so that gRPC works with gevent if that is in use."""
     if not under_gevent():
         yield
         return
@@ -35,13 +37,15 @@ def changing_channels() -> Iterator[None]:
     # While gRPC knows of a channel under gevent, it parks a thread for credential plugins, which the
     # SDK does not use. A forked child inherits that thread's wait and hangs at exit. No public API
     # avoids the thread, so the SDK's channels come and go while gRPC's own flag is down.
-    from grpc._cython import cygrpc
-
-    activated, cygrpc.g_gevent_activated = getattr(cygrpc, "g_gevent_activated", True), False
+    cygrpc: Any = sys.modules.get("grpc._cython.cygrpc")
+    if not getattr(cygrpc, "g_gevent_activated", False):  # It is down already, or this grpcio has no such flag.
+        yield
+        return
+    cygrpc.g_gevent_activated = False
     try:
         yield
     finally:
-        cygrpc.g_gevent_activated = activated
+        cygrpc.g_gevent_activated = True
 
 
 @functools.cache
@@ -49,7 +53,7 @@ def _init_grpc() -> None:
     import gevent
     from grpc.experimental.gevent import init_gevent
 
-    # Without this, a waiting call freezes every greenlet.
+    # Without this, a waiting call freezes every greenlet: https://github.com/grpc/grpc/issues/4629
     init_gevent()
     # With it, each waiting call or stream holds a thread of gevent's pool, and ten would starve the
     # rest. The pool starts threads only on demand, so a high limit costs nothing.

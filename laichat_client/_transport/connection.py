@@ -7,6 +7,7 @@ may have repeated the token, is not even their ``__context__``.
 from __future__ import annotations
 
 import contextlib
+import functools
 import re
 from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass
@@ -19,10 +20,10 @@ from .._process.clock import monotonic
 from .._proto import chat_pb2 as pb
 from .._proto import rpc
 from ..errors import ChatError, MessageTooLargeError, RpcError, UnavailableError
+from . import tracing
 from .auth import Authenticator, Bearer
 from .status import failed_to_connect
 from .tls import Tls, tls_hint
-from .tracing import redact_beneath_instrumentation
 
 MAX_MESSAGE_BYTES = 64 << 20
 WINDOW_BYTES = 32 << 20
@@ -56,6 +57,7 @@ _CHANNEL_OPTIONS: dict[str, Any] = {
 _ERROR_CLASSES = {error.code: error for error in RpcError.__subclasses__()}
 _CLOSED_HERE = "the connection was closed"
 _INTERRUPT_INTERVAL = 0.75  # A stop must end a wait within a second, but should spare a call that is merely slow.
+_DEADLINE_SLACK = 0.1  # gRPC's timer may fire a little before ours.
 
 
 @dataclass(eq=False, repr=False)
@@ -67,6 +69,10 @@ class Endpoint:
     auth: Authenticator
     options: dict[str, Any]
     has_answered: bool = False
+    """Whether any call has succeeded, which shows that the TLS settings are right."""
+
+    def record_answer(self) -> None:
+        self.has_answered = True
 
 
 class Connection:
@@ -76,7 +82,8 @@ class Connection:
     """
 
     def __init__(self, endpoint: Endpoint, window: int = WINDOW_BYTES) -> None:
-        options = list({**_CHANNEL_OPTIONS, "grpc.http2.lookahead_bytes": window, **endpoint.options}.items())
+        merged = {**_CHANNEL_OPTIONS, "grpc.http2.lookahead_bytes": window, **endpoint.options}
+        options = list(merged.items())
         credentials = endpoint.tls.credentials() if endpoint.tls else None
         with greenlets.changing_channels():
             grpc_core.start()
@@ -84,7 +91,7 @@ class Connection:
                 self._channel = grpc.insecure_channel(endpoint.target, options)
             else:
                 self._channel = grpc.secure_channel(endpoint.target, credentials, options)
-        redact_beneath_instrumentation(self._channel)
+        self._is_instrumented = tracing.insert_layer(self._channel)
         self.closed = False
         self._endpoint = endpoint
         self._stubs: dict[object, Any] = {}
@@ -98,22 +105,23 @@ class Connection:
         deadline: float,
         interrupt: Callable[[], object] | None = None,
     ) -> rpc.Response:
-        """Make one attempt, which ends by the deadline."""
+        """Make one attempt, which ends by the deadline. While it waits, ``interrupt`` is called, and may raise."""
         try:
-            stub = self._stubs.get(method)
-            if stub is None:
-                stub = self._stubs[method] = self._channel.unary_unary(
-                    method.path, method.request.SerializeToString, method.response.FromString
-                )
-            if interrupt is None:
-                response: rpc.Response = stub(request, deadline - monotonic(), bearer.metadata)
+            stub = self._stubs.get(method) or self._make_stub(method)
+            timeout = deadline - monotonic()
+            if self._is_instrumented:
+                wait = None if interrupt is None else functools.partial(_wait_for, interrupt=interrupt)
+                with tracing.waiting_with(wait):
+                    response: rpc.Response = stub(request, timeout, bearer.metadata)
+            elif interrupt is None:
+                response = stub(request, timeout, bearer.metadata)
             else:
-                response = _wait_for(stub.future(request, deadline - monotonic(), bearer.metadata), interrupt)
+                response = _wait_for(stub.future(request, timeout, bearer.metadata), interrupt)
         except (grpc.RpcError, ValueError) as error:
             failure = self._translate(error, bearer, deadline)
         else:
             if response is not None:
-                self._endpoint.has_answered = True
+                self._endpoint.record_answer()
                 return response
             failure = UnavailableError(_CLOSED_HERE)  # gRPC returns None when closing races the reply.
         raise failure
@@ -121,7 +129,8 @@ class Connection:
     def subscribe(self, topic_id: str, bearer: Bearer) -> Generator[bytes, None, None]:
         """Yield a stream's frames, undecoded. However the stream ends, the connection ends with it.
 
-        To cancel, close the connection: a stream wrapped by OpenTelemetry has no ``cancel``.
+        To cancel, close the connection: a stream wrapped by OpenTelemetry has no ``cancel``
+        (https://github.com/open-telemetry/opentelemetry-python-contrib/issues/2014).
         """
         frames: Iterator[bytes] = iter(())
         try:
@@ -135,6 +144,7 @@ class Connection:
             self._release(error)
         except GeneratorExit:
             self.close()
+            # Read the cancelled stream to its end, so that gRPC frees it and instrumentation ends its span.
             try:
                 for _ in frames:
                     pass
@@ -152,20 +162,33 @@ class Connection:
             self._channel.close()
         fork.remove_connection(self)
 
-    def _release(self, stream: Any) -> None:
+    def _make_stub(self, method: rpc.Method[rpc.Request, rpc.Response]) -> Any:
+        stub = self._channel.unary_unary(method.path, method.request.SerializeToString, method.response.FromString)
+        self._stubs[method] = stub
+        return stub
+
+    def _release(self, error: Exception) -> None:
         """Free a failed stream, given its error, which in gRPC is the stream itself."""
         self.close()
-        stream.__traceback__ = None  # It would keep the stream alive in a cycle.
+        stream: Any = error.original if isinstance(error, tracing.RedactedError) else error
+        # The tracebacks would keep the stream alive in a cycle.
+        error.with_traceback(None)
+        stream.with_traceback(None)
         # gRPC frees a single-threaded stream only when all its events are read, and an early failure
-        # leaves some. The channel would then keep its socket. No public method reads them.
-        while hasattr(stream, "_consume_next_event") and stream._state.due:  # noqa: SLF001
-            stream._consume_next_event()  # noqa: SLF001
+        # leaves some. The channel would then keep its socket. No public method reads them, and if the
+        # private ones are gone, that socket is all that it costs.
+        with contextlib.suppress(AttributeError):
+            while stream._state.due:  # noqa: SLF001
+                stream._consume_next_event()  # noqa: SLF001
 
     def _translate(self, error: grpc.RpcError | ValueError, bearer: Bearer, deadline: float = 0.0) -> ChatError:
         if not isinstance(error, grpc.RpcError):
-            # This is how gRPC refuses a call on a closed channel.
-            return UnavailableError(_CLOSED_HERE) if self.closed else RpcError(bearer.redact(str(error)), "INTERNAL")
-        code, raw = error.code().name, error.details() or ""
+            if self.closed:  # gRPC refuses a call on a closed channel with a ValueError.
+                return UnavailableError(_CLOSED_HERE)
+            return RpcError(bearer.redact(str(error)), "INTERNAL")
+        code = error.code().name
+        # Errors are recognised by their raw text, since redacting a very short token could garble it.
+        raw = error.details() or ""
         details = bearer.redact(raw)
         if code == "CANCELLED" and self.closed:
             return UnavailableError(_CLOSED_HERE)
@@ -175,10 +198,13 @@ class Connection:
             )
         if code == "UNKNOWN" and re.match(r"(Stream removed \()?Received http2 header with status: 413", raw):
             return MessageTooLargeError("a proxy refused the request as too large (HTTP 413); raise its body limit")
-        return _ERROR_CLASSES.get(code, RpcError)(details, code, self._advice(RpcError(raw, code), deadline))
+        error_class = _ERROR_CLASSES.get(code, RpcError)
+        return error_class(details, code, self._advice(RpcError(raw, code), deadline))
 
     def _advice(self, error: RpcError, deadline: float) -> str:
-        if error.code == "DEADLINE_EXCEEDED" and "Deadline Exceeded" in error.details and monotonic() < deadline - 0.1:
+        """Return the likely cure for an error that the setup has caused, or an empty string."""
+        timed_out_here = error.code == "DEADLINE_EXCEEDED" and "Deadline Exceeded" in error.details
+        if timed_out_here and monotonic() < deadline - _DEADLINE_SLACK:
             return "gRPC gave up before the timeout; if a test has set the clock back, let gRPC see the real time"
         if not failed_to_connect(error):
             return ""
