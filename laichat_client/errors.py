@@ -72,7 +72,8 @@ class RpcError(ChatError):
 
     def __str__(self) -> str:
         # Escaped, so that a server's words cannot steer a terminal or forge a log line.
-        status = f"{self.code}: {self.details if self.details.isprintable() else repr(self.details)[1:-1]}"
+        details = self.details if self.details.isprintable() else repr(self.details)[1:-1]
+        status = f"{self.code}: {details}"
         return f"{self._advice} ({status})" if self._advice else status
 
 

@@ -34,7 +34,8 @@ class _OpenEnum(IntEnum):
         if not isinstance(value, int):
             return None
         member = int.__new__(cls, value)
-        member._name_, member._value_ = f"UNKNOWN_{value}", value
+        member._name_ = f"UNKNOWN_{value}"
+        member._value_ = value
         return member
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
@@ -78,10 +79,14 @@ def _plain(value: Any) -> Any:
         return int(value) if value._name_.startswith("UNKNOWN_") else value._name_
     if isinstance(value, datetime):
         return value.isoformat(timespec="microseconds")
-    return value.to_dict() if isinstance(value, Delegation) else dict(value)
+    if isinstance(value, Delegation):
+        return value.to_dict()
+    return dict(value)
 
 
 class _View:
+    """A read-only view of a protobuf object. A subclass names its ``_PROTO``, and has a property for each field."""
+
     __slots__ = ("_pb",)
     _PROTO: ClassVar[type[Any]]
     _FIELDS: ClassVar[tuple[str, ...]]
@@ -125,7 +130,7 @@ class _View:
         return all(getattr(self, name) == getattr(other, name) for name in self._FIELDS)
 
     def __hash__(self) -> int:
-        return hash(getattr(self, self._FIELDS[0]))
+        return hash(getattr(self, self._FIELDS[0]))  # The first field is the id.
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Classes from a private descriptor pool do not pickle.
@@ -266,8 +271,10 @@ class Message(_View):
     @property
     def age(self) -> float:
         """Seconds since ``created_at``, by this machine's clock. It is never negative, and is not stored."""
+        if not self._pb.HasField("created_at"):
+            return 0.0
         stamp = self._pb.created_at
-        return max(time.time() - stamp.seconds - stamp.nanos * 1e-9, 0.0) if self._pb.HasField("created_at") else 0.0
+        return max(time.time() - stamp.seconds - stamp.nanos * 1e-9, 0.0)
 
 
 class Participant(_View):

@@ -1,6 +1,8 @@
 import base64
+import inspect
 import json
 import pickle
+import typing
 import zlib
 from datetime import datetime, timezone
 
@@ -104,7 +106,8 @@ def test_models_are_immutable_comparable_hashable_and_picklable(model, data):
 
 
 def test_fields_have_python_types():
-    message, sparse = Message.from_dict(STORED_MESSAGE), Message.from_dict(STORED_SPARSE_MESSAGE)
+    message = Message.from_dict(STORED_MESSAGE)
+    sparse = Message.from_dict(STORED_SPARSE_MESSAGE)
     assert message.created_at == datetime(2023, 11, 14, 22, 13, 20, 123456, timezone.utc)
     assert message.author_type is AuthorType.AGENT and message.source is MessageSource.AGENT
     assert message.delegation == Delegation("f4b8e6d2-0c3a-4e7f-9d15-8a2b6c7d8e55", "INVESTIGATE")
@@ -197,3 +200,21 @@ def test_pickles_that_the_first_release_wrote_open_whole():
         "key",
     )
     assert (type(odd), odd.code, odd.details) == (RpcError, "DATA_LOSS", "odd")
+
+
+def test_the_type_hints_of_models_errors_and_tokens_can_be_resolved():
+    """Frameworks do this when they make a tool or a schema."""
+    exported = [getattr(laichat_client, name) for name in laichat_client.__all__]
+    classes = [one for one in exported if isinstance(one, type) and issubclass(one, ChatError)]
+    classes += [Delegation, MembershipChange, Message, Participant, PostResult, Topic]
+    classes += [laichat_client.FileToken, laichat_client.StaticToken]
+    resolved = set()
+    for kind in classes:
+        typing.get_type_hints(kind)
+        for name, member in inspect.getmembers(kind):
+            function = member.fget if isinstance(member, property) else member
+            is_public = not name.startswith("_") or name in ("__init__", "__call__")
+            if is_public and (inspect.isfunction(function) or inspect.ismethod(function)):
+                assert "return" in typing.get_type_hints(function), (kind, name)
+                resolved.add(f"{kind.__name__}.{name}")
+    assert {"Message.created_at", "Topic.from_dict", "RpcError.__init__", "FileToken.__init__"} <= resolved

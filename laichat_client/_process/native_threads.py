@@ -1,7 +1,8 @@
 """Keep gRPC from aborting a forked child that is about to run a command.
 
 gRPC restarts its threads in the child. ``subprocess`` then closes the child's descriptors, and a poller
-that has not begun to wait on its own aborts the process, about once in 70 forks.
+that has not begun to wait on its own aborts the process, about once in 70 forks:
+https://github.com/grpc/grpc/issues/43055
 """
 
 import contextlib
@@ -22,8 +23,12 @@ def wait_for_sleeping_threads() -> None:
 
 
 def _count_running() -> int:
+    """Count the threads that are not asleep. The caller is one of them."""
     count = 0
     for thread in os.listdir("/proc/self/task"):
         with open(f"/proc/self/task/{thread}/stat", "rb") as stat:
-            count += not stat.read().rpartition(b") ")[2].startswith(b"S")
+            # The state follows the thread's name, which is in brackets and may hold any character.
+            _, _, state = stat.read().rpartition(b") ")
+        if not state.startswith(b"S"):
+            count += 1
     return count

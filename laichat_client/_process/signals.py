@@ -1,7 +1,8 @@
 """Locking and waiting in a way that survives Ctrl-C and signal handlers.
 
 Since Python 3.13, a loop's jump back can lie outside the protection of the ``with`` around it, so that
-Ctrl-C there would keep a lock for good. A test looks for such loops; move them out, or into a function.
+Ctrl-C there would keep a lock for good (https://github.com/python/cpython/issues/130279). A test looks for
+such loops; move them out, or into a function.
 """
 
 from __future__ import annotations
@@ -22,9 +23,11 @@ def reentrant_lock() -> threading.RLock:
     if sys.version_info[:2] != (3, 14):
         return lock
     # Python 3.14 runs signal handlers after a call to a built-in __enter__, and skips __exit__ if one
-    # raises (python/cpython#148874). It runs none after an operator, so let an operator take the lock.
+    # raises: https://github.com/python/cpython/pull/150911
+    # It runs none after an operator, so let an operator take the lock.
     methods = {"__invert__": type(lock).acquire, "__enter__": lambda self: ~self}
-    return cast("threading.RLock", type("RLock", (type(lock),), methods)())
+    lock_class = type("RLock", (type(lock),), methods)
+    return cast("threading.RLock", lock_class())
 
 
 class Condition(threading.Condition):
@@ -60,6 +63,7 @@ class Condition(threading.Condition):
         return True
 
     def notify(self, n: int = 1) -> None:
+        """Wake waiters as usual, also if a signal handler does the same halfway through."""
         try:  # noqa: SIM105 - suppress() would add to the delay of a lone message.
             super().notify(n)
         except IndexError:

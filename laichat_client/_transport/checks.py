@@ -18,23 +18,33 @@ MessageLike: TypeAlias = Message | PostResult | UUID | str
 ParticipantLike: TypeAlias = Participant | UUID | str
 
 MAX_SEQUENCE = 2**63 - 1
-NOT_GIVEN: Any = type("NotGiven", (), {"__repr__": lambda _: "..."})()
-"""The default of an argument for which ``None`` is a mistake."""
 # Longer waits overflow the timers of locks and of gRPC. A month stands in for infinity.
 _LONGEST_WAIT = 30 * 86400.0
 
 is_uuid = re.compile(r"[0-9a-fA-F]{8}(?:-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}").fullmatch
 
 
+class _NotGiven:
+    def __repr__(self) -> str:
+        return "..."
+
+
+NOT_GIVEN: Any = _NotGiven()
+"""The default of an argument for which ``None`` is a mistake."""
+
+
 def seconds(name: str, value: float, *, zero: bool = True) -> float:
+    """Return a duration that every timer can take. ``zero`` says whether zero is allowed."""
     if isinstance(value, bool) or not isinstance(value, (int, float)):
         raise TypeError(f"{name} must be a number of seconds, not {type(value).__name__}")
-    if not (value > 0 or (zero and value == 0)):
-        raise ValueError(f"{name} must be {'zero or more' if zero else 'more than zero'} seconds, not {value}")
+    if not (value > 0 or (zero and value == 0)):  # Put this way round, it refuses NaN too.
+        allowed = "zero or more" if zero else "more than zero"
+        raise ValueError(f"{name} must be {allowed} seconds, not {value}")
     return min(value, _LONGEST_WAIT)
 
 
 def integer(name: str, value: int, *, least: int = 0) -> int:
+    """Return a number that fits the proto's int64."""
     if isinstance(value, bool) or not isinstance(value, int):
         raise TypeError(f"{name} must be an integer, not {type(value).__name__}")
     if value < least:
@@ -49,6 +59,7 @@ def flag(name: str, value: bool) -> bool:
 
 
 def text(name: str, value: str, *, blank: bool = False) -> str:
+    """Return a text that protobuf can encode and the service can store."""
     if not isinstance(value, str):
         raise TypeError(f"{name} must be a string, not {type(value).__name__}")
     if not blank and (not value or value.isspace()):
@@ -64,16 +75,17 @@ def text(name: str, value: str, *, blank: bool = False) -> str:
 
 
 def several(name: str, values: Iterable[T]) -> list[T]:
+    """Return the values as a list. A string is refused, as it would count as a list of letters."""
     if isinstance(values, (str, bytes)) or not hasattr(values, "__iter__"):
         raise TypeError(f"{name} must be a list, not {type(values).__name__}; wrap a single value in a list")
     return list(values)
 
 
 def function(name: str, value: Callable[..., Any], parameters: str, *, may_be_async: bool = False) -> bool:
-    """Return whether it is async."""
+    """Check that it can be called with the parameters, which are separated by commas. Return whether it is async."""
     if not callable(value):
         raise TypeError(f"{name} must be a function, not {type(value).__name__}")
-    candidates = value, type(value).__call__
+    candidates = (value, type(value).__call__)  # The second is for an object that can be called.
     if any(inspect.isgeneratorfunction(one) or inspect.isasyncgenfunction(one) for one in candidates):
         cure = "decorate it with @contextmanager" if name == "the hook" else "remove its yield"
         raise TypeError(f"{name} is a generator, whose body would never run; {cure}")
@@ -108,7 +120,9 @@ def identifier(name: str, value: UUID | str, kinds: str) -> str:
     """Return a UUID in the server's spelling, and any other name without the spaces around it."""
     if isinstance(value, str):
         value = text(name, value).strip()
-        return value.lower() if not value.islower() and is_uuid(value) else value
+        if not value.islower() and is_uuid(value):  # The cheap test first: most ids come from the server.
+            return value.lower()
+        return value
     if not isinstance(value, UUID):
         raise TypeError(f"{name} must be {kinds}, not {type(value).__name__}")
     return str(value)
@@ -120,6 +134,7 @@ def topic_name(topic: TopicLike) -> str:
 
 
 def message_or_id(name: str, value: MessageLike) -> Message | str:
+    """Return the message if the caller gave one, which saves fetching it, and otherwise its id."""
     if isinstance(value, Message):
         return value
     if isinstance(value, PostResult):

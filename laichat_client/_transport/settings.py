@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import ipaddress
 import os
 import re
@@ -16,8 +17,10 @@ from .text import unquoted
 from .tls import Tls
 
 _HOST_AND_PORT = r"(?i)(?:(https?|grpcs?)://)?(\w[\w.-]*|\[[0-9a-f:.]+(?:%\w+)?\])(?::([0-9]{1,5}))?/?"
+# gRPC's own forms are passed on as they are. "dns:443" is a host that is called dns.
 _GRPC_TARGET = r"(?:dns:(?![0-9]+$)|unix:(?![0-9]+$)|unix-abstract:|ipv4:|ipv6:)[!-~]+"
-_YES, _NO = ("1", "true", "t", "yes", "y", "on"), ("0", "false", "f", "no", "n", "off")
+_YES = ("1", "true", "t", "yes", "y", "on")
+_NO = ("0", "false", "f", "no", "n", "off")
 
 
 def parse_address(address: str, insecure: bool) -> tuple[str, bool]:
@@ -35,7 +38,8 @@ def parse_address(address: str, insecure: bool) -> tuple[str, bool]:
     parts = re.fullmatch(_HOST_AND_PORT, address)
     if not parts:
         raise ConfigError("the address is malformed; give a host and a port and no path, like chat.example.com:443")
-    scheme, host, port = (parts[1] or "").lower(), parts[2].lower(), parts[3]
+    scheme = (parts[1] or "").lower()
+    host = parts[2].lower()
     if scheme == "http" and not insecure and not _is_loopback(host):
         raise ConfigError(
             "an http:// address means plaintext; "
@@ -45,13 +49,17 @@ def parse_address(address: str, insecure: bool) -> tuple[str, bool]:
         raise ConfigError(
             f"the address says {scheme}://, but insecure=True (LAICHAT_INSECURE) turns TLS off; remove one of the two"
         )
-    number = int(port) if port else 80 if scheme == "http" else 443
-    if not 0 < number < 65536:
-        raise ConfigError(f"the address has the port {number}, which is not between 1 and 65535")
-    try:
-        return f"{host.encode('idna').decode()}:{number}", insecure or scheme == "http"
-    except UnicodeError:
-        pass
+    default_port = 80 if scheme == "http" else 443
+    port = int(parts[3] or default_port)
+    if not 0 < port < 65536:
+        raise ConfigError(f"the address has the port {port}, which is not between 1 and 65535")
+    return f"{_ascii_host(host)}:{port}", insecure or scheme == "http"
+
+
+def _ascii_host(host: str) -> str:
+    """Spell a host name as DNS does, which gRPC does not do itself."""
+    with contextlib.suppress(UnicodeError):  # It quotes the name, so it must not become the error's context.
+        return host.encode("idna").decode()
     raise ConfigError("the address is malformed; a part of its host name is empty or too long")
 
 
@@ -81,10 +89,12 @@ def make_endpoint(
         )
     # Plaintext that nobody opted into must stay on this machine, so it may not go through a proxy.
     direct = {"grpc.enable_http_proxy": 0} if plaintext and not insecure else {}
-    return Endpoint(target, None if plaintext else Tls(*tls_files), auth, {**direct, **_channel_options(options)})
+    tls = None if plaintext else Tls(*tls_files)
+    return Endpoint(target, tls, auth, {**direct, **_channel_options(options)})
 
 
 def default_timeout(timeout: float) -> float:
+    """Check the client's timeout, which is a setting, and so is refused with ``ConfigError``."""
     try:
         return seconds("timeout", timeout, zero=False)
     except ValueError as error:
@@ -114,6 +124,7 @@ def _channel_options(options: Iterable[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def variable(name: str) -> str:
+    """Return the value of ``LAICHAT_<name>``, or an empty string."""
     return unquoted(os.environ.get(f"LAICHAT_{name}", ""))
 
 
