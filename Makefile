@@ -39,7 +39,7 @@ interop: .venv/installed
 integration: .venv-integration/installed
 	tools/require_packages.sh haproxy nginx postgresql redis-server
 	tests/peer/run </dev/null >/dev/null
-	.venv-integration/bin/python -m pytest -q tests/integration
+	.venv-integration/bin/python -m pytest -q -n 4 --dist worksteal tests/integration
 
 docs: .venv-docs/installed
 	.venv-docs/bin/sphinx-build -q -E -W --keep-going docs build/docs

@@ -9,7 +9,7 @@ import sqlite3
 import sys
 from contextlib import closing
 
-from laichat_client import Client, Topic
+from laichat_client import Client, NotFoundError, Topic
 
 SCHEMA = """
 CREATE TABLE IF NOT EXISTS messages (id TEXT PRIMARY KEY, topic_id TEXT, sequence INTEGER, data TEXT);
@@ -19,7 +19,12 @@ CREATE INDEX IF NOT EXISTS in_order ON messages (topic_id, sequence);
 
 def archive(client: Client, slug: str, db: sqlite3.Connection) -> None:
     def newest_stored(topic: Topic) -> int:
-        return db.execute("SELECT max(sequence) FROM messages WHERE topic_id = ?", [topic.id]).fetchone()[0] or 0
+        query = "SELECT id FROM messages WHERE topic_id = ? ORDER BY sequence DESC LIMIT 1"
+        newest = db.execute(query, [topic.id]).fetchone()
+        try:  # A restored service uses sequences again, so only the id shows that the copy still matches.
+            return client.get_message(newest[0]).sequence if newest else 0
+        except NotFoundError:
+            sys.exit(f"The service has lost message {newest[0]}. If it was restored, delete the rows that it lacks.")
 
     db.executescript(SCHEMA)
     with client.subscribe(slug, after=newest_stored) as sub:

@@ -24,7 +24,15 @@ from typing import Any
 from celery import Celery
 from celery.result import AsyncResult
 
-from laichat_client import AuthorType, Client, Delivery, Message, Subscription
+from laichat_client import (
+    AuthorType,
+    Client,
+    Delivery,
+    InvalidArgumentError,
+    Message,
+    MessageTooLargeError,
+    Subscription,
+)
 
 PATIENCE = float(os.environ.get("FANOUT_PATIENCE", 60))  # For the wait in the queue plus the work.
 ATTEMPTS = 5
@@ -40,7 +48,10 @@ app.conf.worker_prefetch_multiplier = 1  # Slow tasks should not wait behind eac
 @app.task(name="fanout.answer", time_limit=PATIENCE)
 def answer(data: dict[str, Any]) -> None:
     message = Message.from_dict(data)
-    client.reply(message, f"You said: {message.content}")
+    try:
+        client.reply(message, f"You said: {message.content}")
+    except (ValueError, InvalidArgumentError, MessageTooLargeError):  # The text was refused.
+        client.reply(message, "Sorry, I cannot repeat that.")
 
 
 @dataclass

@@ -8,11 +8,17 @@ import sys
 
 from laichat_client import AuthorType, Client
 
-answered = 0
-with Client.from_env() as client, client.subscribe(sys.argv[1]) as sub:
-    for d in sub.drain():
-        if d.message.author_type is AuthorType.HUMAN:
-            answered += not d.reply("Noted; this is in today's report.").duplicated
-        sub.mark_processed(d)
-    sub.flush()  # Closing would only log a failure, and cron should see one.
-print(f"{answered} answered")
+
+def answer_waiting(topic: str) -> int:
+    answered = 0
+    with Client.from_env() as client, client.subscribe(topic) as sub:
+        for d in sub.drain():
+            if d.message.author_type is AuthorType.HUMAN:
+                answered += not d.reply("Noted; this is in today's report.").duplicated
+            sub.mark_processed(d)
+        sub.flush()  # Closing would only log a failure, and cron should see one.
+    return answered
+
+
+if __name__ == "__main__":
+    print(f"{answer_waiting(sys.argv[1])} answered")

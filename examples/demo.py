@@ -5,7 +5,7 @@
 
 import threading
 
-from laichat_client import AuthorType, Subscription
+from laichat_client import AuthorType, InvalidArgumentError, MessageTooLargeError, Subscription
 from laichat_client.testing import FakeChatServer
 
 QUESTIONS = ["Is the build green?", "Who is on call?", "Is the disk full?", "May I deploy?"]
@@ -14,10 +14,13 @@ QUESTIONS = ["Is the build green?", "Who is on call?", "Is the disk full?", "May
 def answer_questions(sub: Subscription) -> None:
     for d in sub:
         if d.message.author_type is AuthorType.HUMAN:  # The script's own replies are delivered too.
-            result = d.reply(f"You asked: {d.message.content}")
+            try:
+                result = d.reply(f"You asked: {d.message.content}")
+            except (ValueError, InvalidArgumentError, MessageTooLargeError):  # The text was refused.
+                result = d.reply("Sorry, I cannot repeat that.")
             arrival = "replayed" if d.replay else "live"
             outcome = "answered before, nothing posted" if result.duplicated else "answered"
-            print(f"  #{d.message.sequence} {d.message.content!r} ({arrival}): {outcome}")
+            print(f"  #{d.message.sequence} {d.message.content!a} ({arrival}): {outcome}")
         sub.mark_processed(d)
 
 
@@ -55,7 +58,8 @@ def main() -> None:
         messages = server.messages("ops")
         questions = [m.id for m in messages if m.author_type is AuthorType.HUMAN]
         answered = [m.reply_to_message_id for m in messages if m.author_type is AuthorType.AGENT]
-        lost, doubled = len(set(questions) - set(answered)), len(answered) - len(set(answered))
+        lost = len(set(questions) - set(answered))
+        doubled = len(answered) - len(set(answered))
         print(f"{len(questions)} questions, {len(answered)} answers: {lost} lost, {doubled} answered twice.")
         raise SystemExit(bool(lost or doubled))
 

@@ -6,6 +6,11 @@
 
 Spans are printed as JSON lines; put your own exporter in its place. Without SENTRY_DSN, Sentry sends nothing.
 Its reports show local variables, so they can hold the text of messages.
+
+Alert on both of these. Only the first shows a message that is retried for ever:
+
+    laichat_lag_seconds > 600
+    max_over_time(laichat_connected[5m]) == 0
 """
 
 import argparse
@@ -21,7 +26,7 @@ from prometheus_client import REGISTRY, Histogram, start_http_server
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from laichat_client import Agent, Client, ClosedError, Delivery
+from laichat_client import Agent, Client, ClosedError, Delivery, InvalidArgumentError, MessageTooLargeError
 
 ATTEMPT_SECONDS = Histogram("laichat_attempt_seconds", "Duration of attempts", ["topic"], buckets=[0.1, 1, 10, 60, 300])
 tracer = trace.get_tracer(__name__)
@@ -80,7 +85,10 @@ def build_agent(client: Client, topic: str) -> Agent:
 
     @agent.on_message()
     async def echo(d: Delivery) -> None:
-        await d.aio.reply(f"You said: {d.message.content}")
+        try:
+            await d.aio.reply(f"You said: {d.message.content}")
+        except (ValueError, InvalidArgumentError, MessageTooLargeError):  # The text was refused.
+            await d.aio.reply("Sorry, I cannot repeat that.")
 
     return agent
 

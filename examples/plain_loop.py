@@ -11,7 +11,7 @@ import argparse
 import logging
 import signal
 
-from laichat_client import AuthorType, Client
+from laichat_client import AuthorType, Client, InvalidArgumentError, MessageTooLargeError
 
 
 def main(topic: str) -> None:
@@ -22,7 +22,10 @@ def main(topic: str) -> None:
         logging.info("listening to %s", topic)
         for d in sub:
             if d.message.author_type is AuthorType.HUMAN:  # The script's own replies are delivered too.
-                d.reply(f"You said: {d.message.content}")
+                try:
+                    d.reply(f"You said: {d.message.content}")
+                except (ValueError, InvalidArgumentError, MessageTooLargeError):  # The text was refused.
+                    d.reply("Sorry, I cannot repeat that.")
             sub.mark_processed(d)
 
 

@@ -4,7 +4,8 @@
     python probes.py ops --port 8080    # in a container, add --host 0.0.0.0
 
 /live fails when a restart would help: a handler hangs. /ready fails while the agent takes no messages,
-as in an outage of the chat service, which no restart cures.
+as in an outage of the chat service, which no restart cures. /lag is for your alerts: it fails when a message
+has been unfinished for ten minutes, as one that is retried for ever is, while the other two pass.
 
 An agent has one stream for each topic, so a second process with its token takes over from the first. If the
 first then exited, its supervisor would restart it, and the two would evict each other for ever. So it stays
@@ -26,19 +27,29 @@ import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-from laichat_client import Agent, Client, Delivery, SubscriptionReplacedError
+from laichat_client import (
+    Agent,
+    Client,
+    Delivery,
+    InvalidArgumentError,
+    MessageTooLargeError,
+    SubscriptionReplacedError,
+)
+
+MAX_LAG = 600
 
 
 def run_with_probes(agent: Agent, host: str, port: int, hung_after: float) -> None:
     """Run the agent until SIGTERM or SIGINT. A handler that has worked for ``hung_after`` seconds counts as hung."""
-    replaced = signalled = False
+    replaced = False
+    signalled = False
 
     class Probes(BaseHTTPRequestHandler):
         def do_GET(self) -> None:
             health = agent.health()
             # longest_handler leaves out a handler's waits for the chat service, so an outage is no hang.
             live = replaced or (health.running and health.longest_handler < hung_after)
-            passed = {"/live": live, "/ready": health.connected}.get(self.path)
+            passed = {"/live": live, "/ready": health.connected, "/lag": health.lag <= MAX_LAG}.get(self.path)
             self.send_response(404 if passed is None else 200 if passed else 503)
             self.send_header("Content-Type", "application/json")
             self.end_headers()
@@ -66,7 +77,7 @@ def run_with_probes(agent: Agent, host: str, port: int, hung_after: float) -> No
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description="Answer every person on a topic, and serve /live and /ready.")
+    parser = argparse.ArgumentParser(description="Answer every person on a topic, and serve /live, /ready and /lag.")
     parser.add_argument("topic")
     parser.add_argument("--host", default="127.0.0.1")
     parser.add_argument("--port", type=int, default=8080)
@@ -78,6 +89,9 @@ if __name__ == "__main__":
 
         @agent.on_message()
         def echo(d: Delivery) -> None:
-            d.reply(f"You said: {d.message.content}")
+            try:
+                d.reply(f"You said: {d.message.content}")
+            except (ValueError, InvalidArgumentError, MessageTooLargeError):  # The text was refused.
+                d.reply("Sorry, I cannot repeat that.")
 
         run_with_probes(agent, args.host, args.port, args.hung_after)

@@ -17,7 +17,7 @@ import argparse
 import os
 from collections.abc import Awaitable, Callable
 
-from laichat_client import Agent, Client, Delivery
+from laichat_client import Agent, Client, Delivery, InvalidArgumentError
 
 COORDINATOR = "You lead a team. Answer the last question with one conclusion. Say if a specialist gave no answer."
 SPECIALISTS = {
@@ -25,6 +25,8 @@ SPECIALISTS = {
     "netops": "You are a network specialist. Report what you find about the last question.",
 }
 MAX_AGE = 3600  # After a long stop, nobody is waiting for the old answers any more.
+MAX_TEXT = 4000  # Of one message. `laichat verify` finds what your server takes.
+MAX_TRANSCRIPT = 20_000  # A model may refuse a long prompt with a 429, which would be retried for ever.
 
 Model = Callable[[str, str], Awaitable[str]]
 
@@ -38,7 +40,17 @@ if os.environ.get("TEAM_MODEL"):
     OUTAGES: list[type[Exception]] = [openai.APIConnectionError, openai.InternalServerError, openai.RateLimitError]
 
     async def ask_model(instructions: str, prompt: str) -> str:
-        return str((await llm.run(prompt, instructions=instructions)).output)
+        """Return the answer, or "" if the model has none to this prompt."""
+        try:
+            return str((await llm.run(prompt, instructions=instructions)).output)
+        except pydantic_ai.ModelHTTPError as error:
+            if error.status_code not in (400, 413, 422):
+                raise
+        except pydantic_ai.UnexpectedModelBehavior:  # An empty or filtered answer.
+            pass
+        # Some providers report an expired key as a 400 too. Then this raises, and the question stays unacknowledged.
+        await llm.run("Hi")
+        return ""
 
 else:
     OUTAGES = []
@@ -49,20 +61,30 @@ else:
         return f"I see nothing wrong on my side (lines read: {len(prompt.splitlines())})."
 
 
+def cut(text: str) -> str:
+    """Keep both ends, since the question may stand before or after a pasted log."""
+    if len(text) <= MAX_TEXT:
+        return text
+    end = MAX_TEXT // 2 - 10
+    return f"{text[:end]}\n[cut: too long]\n{text[-end:]}"
+
+
 async def transcript(d: Delivery) -> str:
-    return "\n".join(f"{author.name}: {message.content}" for message, author in await d.aio.context())
+    lines = [f"{author.name}: {cut(message.content)}" for message, author in await d.aio.context()]
+    return "\n".join(lines)[-MAX_TRANSCRIPT:]
+
+
+async def post_answer(d: Delivery, text: str) -> None:
+    try:
+        await d.aio.reply(cut(text))
+    except (ValueError, InvalidArgumentError):  # The text is blank, or the service cannot store it.
+        await d.aio.reply("Sorry, I could not answer that.")
 
 
 def new_member(client: Client, topic: str) -> Agent:
     # Joining puts the agent on the topic's roster, where `ask` looks up its name.
-    agent = Agent(client, topics=[topic], workers=16, join=True, retry_on=OUTAGES)
-
-    @agent.on_error
-    async def apologise(d: Delivery, error: Exception) -> None:
-        # This gives up on the message for good. Without it, one bad message would stop the agent.
-        await d.aio.reply("Sorry, I could not answer that.")
-
-    return agent
+    # There is no on_error: what is left, such as an expired key, should stop the agent and acknowledge nothing.
+    return Agent(client, topics=[topic], workers=16, join=True, retry_on=OUTAGES)
 
 
 def build_coordinator(client: Client, topic: str, model: Model = ask_model, patience: float = 120) -> Agent:
@@ -72,9 +94,9 @@ def build_coordinator(client: Client, topic: str, model: Model = ask_model, pati
     @agent.on_message(reply_to_me=True, max_age=MAX_AGE, skip_answered=True)
     async def conclude(d: Delivery) -> None:
         # After a restart this posts no new tasks, and finds the answers that came meanwhile.
-        answers = await d.aio.ask(dict.fromkeys(SPECIALISTS, d.message.content), timeout=patience)
-        findings = "\n".join(f"{name}: {reply.content if reply else '(no answer)'}" for name, reply in answers.items())
-        await d.aio.reply(await model(COORDINATOR, f"{await transcript(d)}\n\nFindings:\n{findings}"))
+        answers = await d.aio.ask(dict.fromkeys(SPECIALISTS, cut(d.message.content)), timeout=patience)
+        findings = "\n".join(f"{name}: {cut(one.content) if one else '(no answer)'}" for name, one in answers.items())
+        await post_answer(d, await model(COORDINATOR, f"{await transcript(d)}\n\nFindings:\n{findings}"))
 
     return agent
 
@@ -84,7 +106,7 @@ def build_specialist(client: Client, topic: str, name: str, model: Model = ask_m
 
     @agent.on_delegation(max_age=MAX_AGE, skip_answered=True)
     async def investigate(d: Delivery) -> None:
-        await d.aio.reply(await model(SPECIALISTS[name], await transcript(d)))
+        await post_answer(d, await model(SPECIALISTS[name], await transcript(d)))
 
     return agent
 

@@ -3,6 +3,9 @@
 The three agents run in this process. With TEAM_MODEL set, they use that model.
 """
 
+import io
+import os
+import re
 import subprocess
 import sys
 import threading
@@ -20,13 +23,14 @@ TOPIC = "general"
 
 def read_clients(output: Iterable[str]) -> dict[str, Client]:
     """Make a client from each agent's settings. The sandbox prints them in the order of its flags."""
-    address, tokens = "", []
+    address = ""
+    tokens = []
     for line in output:
-        setting, _, value = line.strip().partition("=")
-        if setting == "export LAICHAT_ADDRESS":
-            address = value
-        elif setting == "export LAICHAT_TOKEN":
-            tokens.append(value)
+        # The lines are for the platform's shell, so only the names and the values are the same everywhere.
+        if found := re.search(r"LAICHAT_ADDRESS\W+([\w:/.]+)", line):
+            address = found[1]
+        elif found := re.search(r"LAICHAT_TOKEN\W+([\w-]+)", line):
+            tokens.append(found[1])
         if len(tokens) == len(NAMES):
             return {name: Client(address, token) for name, token in zip(NAMES, tokens, strict=True)}
     sys.exit("The sandbox did not start.")
@@ -38,12 +42,20 @@ def show(output: Iterable[str]) -> None:
 
 
 def main() -> None:
+    for stream in (sys.stdin, sys.stdout):
+        if isinstance(stream, io.TextIOWrapper):  # Whatever the locale says, people type more than ASCII.
+            stream.reconfigure(encoding="utf-8", errors="replace")
     command = [sys.executable, "-m", "laichat_client", "sandbox", f"--topic={TOPIC}"]
     command += [f"--agent={name}" for name in NAMES]
     # In a session of its own, the sandbox misses Ctrl-C, so the agents can stop before their server does.
     # It ends when its input closes, even if this process is killed.
     sandbox = subprocess.Popen(
-        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, start_new_session=True
+        command,
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        encoding="utf-8",
+        env={**os.environ, "PYTHONIOENCODING": "utf-8"},
+        start_new_session=True,
     )
     assert sandbox.stdin and sandbox.stdout
     screen = threading.Thread(target=show, args=[sandbox.stdout], daemon=True)

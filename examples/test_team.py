@@ -3,6 +3,8 @@
 import pytest
 from team import build_coordinator, build_specialist
 
+from laichat_client import HandlerError
+
 
 async def echo(instructions, prompt):
     """As the coordinator's model, this shows in the conclusion what a real one would have read."""
@@ -56,11 +58,23 @@ def test_a_question_from_yesterday_is_left_alone(chat_server, specialists):
         assert conclusions(chat_server, question) == []
 
 
-def test_a_broken_model_leads_to_an_apology(chat_server, specialists):
-    async def broken(instructions, prompt):
-        raise ValueError("the prompt is too long")
+def test_a_blank_answer_leads_to_an_apology(chat_server, specialists):
+    async def speechless(instructions, prompt):
+        return " "
 
-    with build_coordinator(chat_server.client("coordinator"), "general", broken):
+    with build_coordinator(chat_server.client("coordinator"), "general", speechless):
         question = chat_server.say("general", "@coordinator why?")
 
         assert conclusions(chat_server, question) == ["Sorry, I could not answer that."]
+
+
+def test_an_expired_key_stops_the_agent_and_the_question_waits(chat_server, specialists):
+    async def expired(instructions, prompt):
+        raise PermissionError("the key has expired")
+
+    chat_server.rewind("coordinator", "general")
+    question = chat_server.say("general", "@coordinator why?")
+    with pytest.raises(HandlerError, match="expired"):
+        build_coordinator(chat_server.client("coordinator"), "general", expired).run()
+
+    assert chat_server.cursor("coordinator", "general") < question.sequence

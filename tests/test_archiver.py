@@ -42,3 +42,19 @@ def test_the_archiver_marks_only_what_it_stored(service, tmp_path):
         status, _, errors = child.finish()
     assert (status, "no such table" in errors) == (1, True)
     assert service.cursor() == stored
+
+
+def test_the_archiver_refuses_a_restored_service_whose_topic_has_grown_again(service, tmp_path):
+    def archiver():
+        return Child(EXAMPLES / "archiver.py", "ops", tmp_path / "chat.db", env=service.environment())
+
+    with archiver():
+        until(lambda: service.streams())
+        said = service.say(5)
+        until(lambda: service.cursor() == said[-1])
+    service.restore(said[1])
+    service.say(6)
+    with archiver() as child:
+        status, _, errors = child.finish(timeout=30)
+    assert (status, "The service has lost message" in errors) == (1, True)
+    assert service.cursor() <= said[1]

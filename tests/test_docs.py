@@ -1,31 +1,21 @@
 """Run every sample of the README and the manual, and type-check them as a user would."""
 
+import ast
 import os
 import re
 import signal
 import subprocess
 import sys
-import textwrap
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
 import pytest
 
 import laichat_client
-from laichat_client import Agent
+from laichat_client import Agent, Backoff
 
+from .support.samples import PAGES, sample, samples
 from .support.waiting import ROOT, Child, clean_environment, in_thread, until
-
-PAGES = [ROOT / "README.rst", *sorted(ROOT.glob("docs/*.rst"))]
-
-
-def samples(language):
-    return {
-        f"{page.stem}_{number}".replace("-", "_"): textwrap.dedent(body)
-        for page in PAGES
-        for number, body in enumerate(re.findall(rf"code-block:: {language}\n((?:\n|   .*\n)+)", page.read_text()))
-    }
-
 
 PYTHON = samples("python")
 COMMANDS = [line for block in samples("bash").values() for line in block.splitlines() if line]
@@ -66,7 +56,7 @@ def settings(chat_server, model_address):
 
 def test_no_sample_escapes_these_tests():
     for page in PAGES:
-        text = page.read_text()
+        text = page.read_text(encoding="utf-8")
         assert set(re.findall(r"code-block:: (\w+)", text)) <= {"python", "bash", "text"}
         assert not re.search(r"^(?!\s*\.\. ).*::$", text, re.MULTILINE)
     assert len(PYTHON) >= 10 and COMMANDS
@@ -74,8 +64,9 @@ def test_no_sample_escapes_these_tests():
 
 @pytest.mark.parametrize("name", PYTHON)
 def test_a_python_sample_runs(name, chat_server, environment, tmp_path):
-    source, script = PYTHON[name], tmp_path / "test_sample.py"
-    script.write_text(source)
+    source = PYTHON[name]
+    script = tmp_path / "test_sample.py"
+    script.write_text(source, encoding="utf-8")
     arguments = ["-m", "pytest", "-q", "-W", "error"] if "def test_" in source else [script]
     with Child(*arguments, env=environment, cwd=tmp_path) as child:
         if not re.search(r"for \w+ in sub\b|agent\.run\(\)", source):
@@ -84,7 +75,39 @@ def test_a_python_sample_runs(name, chat_server, environment, tmp_path):
         until(lambda: chat_server.cursor("helper", "general") >= 2 or child.process.poll() is not None)
         child.process.terminate()
         assert child.finish()[::2] == (0 if re.search(r"SIGTERM|agent\.run", source) else -signal.SIGTERM, "")
-    assert len(chat_server.messages("general")) > 2 or ".reply(" not in source
+    assert len(chat_server.messages("general")) > 2 or not re.search("mentioned=True|You said", source)
+
+
+def test_no_sample_subscribes_when_a_spawned_child_imports_it():
+    """The child of a ``spawn`` pool imports the main script again, and its stream would replace the parent's."""
+    sources = {**PYTHON, **{path.name: path.read_text(encoding="utf-8") for path in ROOT.glob("examples/*.py")}}
+    subscribing = re.compile(r"\.subscribe(_many)?\(|agent\.(run|serve)\(|with agent\b")
+    guarded = set()
+    for name, source in sources.items():
+        for statement in ast.parse(source).body:
+            code = ast.unparse(statement)
+            if subscribing.search(code) and not isinstance(statement, (ast.FunctionDef, ast.AsyncFunctionDef)):
+                assert code.startswith("if __name__ == '__main__':"), name
+                guarded.add(name)
+    assert {"README_0", "README_1", "README_2"} <= guarded
+
+
+def test_the_documented_alert_fires_for_a_message_that_is_retried_for_ever(chat_server, monkeypatch):
+    monkeypatch.setenv("LAICHAT_ADDRESS", f"http://{chat_server.address}")
+    monkeypatch.setenv("LAICHAT_TOKEN", chat_server.token("helper"))
+    documented = {"__name__": "sample"}
+    exec(sample("production", "should_alert"), documented)
+    agent = Agent(chat_server.client("helper"), ["general"], retry_on=ConnectionError, retry=Backoff(0.01, 0.01))
+
+    @agent.on_message()
+    def stuck(d):
+        raise ConnectionError
+
+    with agent:
+        assert not documented["should_alert"](agent)
+        chat_server.say("general", "hello", age=601)
+        until(lambda: agent.health().failed > 3)
+        assert [documented[name](agent) for name in ("is_live", "is_ready", "should_alert")] == [True, True, True]
 
 
 def test_the_commands_run(chat_server, environment, tmp_path):
@@ -121,6 +144,7 @@ def test_samples_and_examples_pass_mypy_strict(tmp_path):
 
 
 def test_the_manual_covers_every_exported_name():
-    reference, errors = (ROOT / "docs/api.rst").read_text(), (ROOT / "docs/errors.rst").read_text()
+    reference = (ROOT / "docs/api.rst").read_text()
+    errors = (ROOT / "docs/errors.rst").read_text()
     assert [name for name in laichat_client.__all__ if not re.search(rf"\b{name}\b", reference)] == []
     assert [name for name in laichat_client.__all__ if name.endswith("Error") and f"``{name}``" not in errors] == []

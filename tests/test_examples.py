@@ -9,6 +9,7 @@ import pytest
 from .support.waiting import ROOT, Child, clean_environment, until
 
 EXAMPLES = ROOT / "examples"
+ASCII_LOCALE = {"LC_ALL": "C", "PYTHONCOERCECLOCALE": "0", "PYTHONUTF8": "0"}
 
 
 def test_the_demo_shows_a_replay_and_loses_nothing():
@@ -26,7 +27,7 @@ def run_pytest(folder):
 def test_the_teams_tests_pass_in_a_project_of_their_own(tmp_path):
     for name in ("team.py", "test_team.py"):
         shutil.copy(EXAMPLES / name, tmp_path)
-    assert "4 passed" in run_pytest(tmp_path)
+    assert "5 passed" in run_pytest(tmp_path)
 
 
 def test_the_plugin_costs_other_tests_no_import(tmp_path):
@@ -55,8 +56,10 @@ def test_the_team_runs_as_three_scripts_without_a_model(service, client):
 
 @pytest.mark.parametrize("key", ["Ctrl-D", "Ctrl-C"])
 def test_a_person_talks_to_the_team_in_the_sandbox_and_leaves_nothing_running(key):
-    with Child(EXAMPLES / "team_sandbox.py", env=clean_environment(TEAM_MODEL="")) as child:
-        child.tell("@coordinator why?")
+    with Child(EXAMPLES / "team_sandbox.py", env=clean_environment(TEAM_MODEL="", **ASCII_LOCALE)) as child:
+        child.tell("@coordinator почему?")
+        while not child.line().endswith("@coordinator почему?"):
+            pass
         while "coordinator [agent] (reply to #1): Here is what the team found." not in child.line():
             pass
         if key == "Ctrl-D":

@@ -1,4 +1,10 @@
+import re
+from contextlib import closing
+
 import pytest
+
+from ..support.services import PeerService
+from .model_server import ModelServer
 
 pytest.register_assert_rewrite("tests.integration.programs")
 
@@ -19,3 +25,21 @@ def start(tmp_path):
         program.kill()
     for program in programs:
         print("$", *program.process.args, f"\n{program.stdout[-2000:]}{program.stderr[-6000:]}")
+
+
+@pytest.fixture
+def peer():
+    with closing(PeerService()) as running:
+        yield running
+
+
+@pytest.fixture
+def model():
+    """It names each call by the number of the last "question N" in its prompt."""
+
+    def name_call(instructions, prompt):
+        numbers = re.findall(r"question (\d+)", prompt)
+        return int(numbers[-1]) if numbers else None
+
+    with closing(ModelServer(name_call)) as server:
+        yield server

@@ -17,8 +17,8 @@ class ModelServer(ThreadingHTTPServer):
         self.calls = []
         self.prompts = {}
         """The prompt behind each text that it has answered with."""
-        self.refusals = 0
-        """This many of the next requests get a 503, and are not counted as calls."""
+        self.misbehave = lambda prompt: None
+        """May return a text to answer with, or an HTTP status. A refused request is not counted as a call."""
         self._name_call = name_call
         self._held = set()
         self._changed = threading.Condition()
@@ -42,11 +42,12 @@ class ModelServer(ThreadingHTTPServer):
     def answer(self, instructions, prompt):
         name = self._name_call(instructions, prompt)
         with self._changed:
-            if self.refusals:
-                self.refusals -= 1
-                return None
+            text = self.misbehave(prompt)
+            if isinstance(text, int):
+                return text
             self.calls.append(name)
-            text = f"<text {len(self.calls)}>"
+            if text is None:
+                text = f"<text {len(self.calls)}>"
             self.prompts[text] = prompt
             self._changed.wait_for(lambda: name not in self._held)
         return text
@@ -62,13 +63,14 @@ class _Handler(BaseHTTPRequestHandler):
 
     def do_POST(self):
         request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        text = self.server.answer(*(message["content"] for message in request["messages"]))
-        if text is None:
-            return self._send(503, {"error": {"message": "overloaded"}})
+        messages = request["messages"]
+        instructions = "".join(message["content"] for message in messages if message["role"] == "system")
+        prompt = "\n".join(message["content"] for message in messages if message["role"] == "user")
+        text = self.server.answer(instructions, prompt)
+        if isinstance(text, int):
+            return self._send(text, {"error": {"message": "refused"}})
         choice = {"index": 0, "finish_reason": "stop", "message": {"role": "assistant", "content": text}}
-        self._send(
-            200, {"id": text, "object": "chat.completion", "created": 1, "model": "counter", "choices": [choice]}
-        )
+        self._send(200, {"id": "1", "object": "chat.completion", "created": 1, "model": "counter", "choices": [choice]})
 
     def _send(self, status, document):
         body = json.dumps(document).encode()

@@ -20,7 +20,7 @@ class Postgres(ExitStack):
 
     def __enter__(self):
         found = list(Path("/usr/lib/postgresql").glob("*/bin/initdb"))
-        assert found, "PostgreSQL is missing; tools/install_servers.sh installs it"
+        assert found, "PostgreSQL is missing; `make integration` prints the command that installs it"
         self._programs = max(found, key=lambda path: float(path.parts[-3])).parent
         self._port, self._password, self._process = free_port(), secrets.token_hex(16), None
         try:

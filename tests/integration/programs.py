@@ -5,6 +5,7 @@ import os
 import shutil
 import signal
 import socket
+import sqlite3
 import subprocess
 
 from laichat_client import AuthorType
@@ -19,7 +20,8 @@ class Program:
     """A process in a group of its own, so that its children can be killed with it. Its output goes to files."""
 
     def __init__(self, command, files, **options):
-        self._stdout, self._stderr = files.with_suffix(".out"), files.with_suffix(".err")
+        self._stdout = files.with_suffix(".out")
+        self._stderr = files.with_suffix(".err")
         with self._stdout.open("w") as stdout, self._stderr.open("w") as stderr:
             self.process = subprocess.Popen(
                 list(map(str, command)),
@@ -70,13 +72,31 @@ class Program:
 def installed(name):
     # A plain user's PATH lacks the folder of Debian's servers.
     found = shutil.which(name) or shutil.which(name, path="/usr/sbin")
-    assert found, f"{name} is missing; `make integration` installs it"
+    assert found, f"{name} is missing; `make integration` prints the command that installs it"
     return found
 
 
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as listener:
         return listener.getsockname()[1]
+
+
+def model_settings(model):
+    """The variables that lead the samples to a ``ModelServer``."""
+    return {
+        "OPENAI_BASE_URL": model.url,
+        "OPENAI_API_KEY": "unused",
+        "MODEL": "counter",
+        "TEAM_MODEL": "counter",
+        "PYDANTIC_AI_NO_BANNER": 1,
+    }
+
+
+def mirrored(folder):
+    """Return the sequences and texts that the README's mirror has stored so far."""
+    with contextlib.suppress(sqlite3.OperationalError), contextlib.closing(sqlite3.connect(folder / "chat.db")) as db:
+        return db.execute("SELECT sequence, content FROM chat ORDER BY sequence").fetchall()
+    return []
 
 
 def ask(server, count=1):

@@ -107,6 +107,14 @@ def test_a_killed_subscriber_loses_nothing_and_doubles_no_reply(cluster, fake):
     assert successor.stop() == 0
 
 
+def test_an_echo_that_the_server_refuses_becomes_an_apology(cluster, fake):
+    cluster.worker()
+    cluster.subscriber()
+    paste = fake.server.say("ops", "x" * (5 << 20))
+    assert fake.server.wait_for_reply(paste, timeout=30).content == "Sorry, I cannot repeat that."
+    fake.server.wait_until_processed("bot", paste, timeout=15)
+
+
 def test_a_reconnect_sends_no_running_task_again(cluster, fake):
     worker, subscriber = cluster.worker(), cluster.subscriber()
     ask_and_hold_the_tasks(fake, worker)

@@ -102,6 +102,19 @@ def test_a_batch_that_cannot_be_stored_ends_the_mirror_and_is_not_marked(manage,
     assert fake.cursor() == 0
 
 
+def test_the_mirror_refuses_a_restored_service_whose_topic_has_grown_again(manage, fake, database):
+    said = fake.say(5)
+    mirror = manage("mirror")
+    assert_mirrored(mirror, fake, database)
+    mirror.kill()
+    fake.restore(said[1])
+    fake.say(6)
+    mirror = manage("mirror")
+    assert mirror.process.wait(30) == 1
+    assert "The service has lost message" in mirror.stderr
+    assert database.count() == 5
+
+
 def test_the_mirror_waits_for_the_chat_and_the_database_and_can_be_stopped_meanwhile(manage, fake, postgres):
     postgres.stop()
     fake.down()
@@ -144,10 +157,16 @@ def test_the_orm_agent_stores_everything_through_a_database_restart(manage, fake
     assert sorted(replies) == sorted((message_id, f"Noted as number {number}.") for message_id, _, number in rows)
 
     # What is the message's own fault still reaches on_error.
-    database.execute("ALTER TABLE mirror_todo ADD CHECK (text <> 'poison')")
-    poison = fake.server.say("ops", "todo: poison")
-    assert fake.server.wait_for_reply(poison, timeout=15).content == "I could not note that."
-    assert agent.stop() == 0
+    database.execute("ALTER TABLE mirror_todo ALTER text TYPE varchar(20)")
+    paste = fake.server.say("ops", "todo: " + "x" * 630_000)
+    assert fake.server.wait_for_reply(paste, timeout=15).content == "I could not note that."
+
+    # What is not stops the agent, and the message waits.
+    database.execute("DROP TABLE mirror_todo")
+    innocent = fake.server.say("ops", "todo: task")
+    assert agent.process.wait(30) == 1
+    assert fake.server.messages("ops")[-1] == innocent
+    assert fake.cursor() < innocent.sequence
 
 
 ASYNC_AGENT = """

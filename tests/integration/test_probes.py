@@ -92,6 +92,15 @@ def test_a_healthy_agent_in_an_outage_is_live_but_not_ready(fake, example):
     assert agent.get("/other")[0] == 404
 
 
+def test_an_old_unfinished_message_fails_only_the_lag_check(fake, example):
+    agent = example()
+    assert agent.get("/lag")[0] == 200
+    fake.delay("AgentPostMessage", 60)
+    fake.server.say("ops", "stuck", age=601)
+    agent.program.until(lambda: agent.get("/lag")[0] == 503)
+    assert agent.statuses() == (200, 200)
+
+
 def test_after_a_takeover_the_process_stays_up_and_leaves_the_topic_alone(fake, example):
     old, new = example(), example()
     old.program.until(lambda: old.health()["replaced"])

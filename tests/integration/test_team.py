@@ -11,7 +11,7 @@ import pytest
 
 from ..support.waiting import until
 from .model_server import ModelServer
-from .programs import EXAMPLES, STARTUP
+from .programs import EXAMPLES, STARTUP, model_settings
 
 NAMES = ("coordinator", "dba", "netops")
 CLIENT_TIMEOUT = 10.0
@@ -34,8 +34,7 @@ class Team:
         self.members = {}
 
     def launch(self, name, *flags):
-        settings = {"TEAM_MODEL": "counter", "OPENAI_BASE_URL": self._model.url, "OPENAI_API_KEY": "unused"}
-        environment = self._fake.environment(name, PYDANTIC_AI_NO_BANNER=1, **settings)
+        environment = self._fake.environment(name, **model_settings(self._model))
         self.members[name] = self._start(sys.executable, EXAMPLES / "team.py", name, "ops", *flags, env=environment)
         return self.members[name]
 
@@ -211,7 +210,8 @@ def test_the_person_gets_a_conclusion_when_one_specialist_stays_silent(team, mod
 
 def test_a_model_that_is_down_is_waited_for(team, model):
     # The OpenAI client tries three times in each of the agent's three attempts. This outlasts that for a specialist.
-    model.refusals = 2 * 3 * 3
+    refusals = [503] * (2 * 3 * 3)
+    model.misbehave = lambda prompt: refusals.pop() if refusals else None
     team.start()
     team.assert_concluded_once([team.ask(0)])
     assert Counter(model.calls) == one_call_each([0])

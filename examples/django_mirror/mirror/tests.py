@@ -13,7 +13,7 @@ from .models import Message
 
 class MirrorTests(TestCase):
     def setUp(self):
-        self.chat = FakeChatServer()
+        self.chat = FakeChatServer(max_content=4000)
         self.addCleanup(self.chat.close)
         self.chat.add_topic("ops")
         self.chat.rewind("mirror", "ops")  # So that wait_until_processed() accepts messages from before the start.
@@ -82,7 +82,7 @@ class MirrorTests(TestCase):
         self.assertEqual(self.comments(), ["visitor: Fixed."])
 
     def test_a_bad_comment_posts_nothing(self):
-        for text in ("", " \n", "a\0b", "x" * 4001):
+        for text in ("", " \n", "a\0b", "x" * 4000, "x" * 630_000):
             self.assertContains(self.client.post(self.url, {"text": text, "nonce": uuid.uuid4()}), "errorlist")
         self.assertEqual(self.comments(), [])
 

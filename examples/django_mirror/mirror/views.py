@@ -6,7 +6,7 @@ from django.contrib.auth.decorators import login_required
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import get_list_or_404, redirect, render
 
-from laichat_client import ChatError
+from laichat_client import ChatError, InvalidArgumentError, MessageTooLargeError
 
 from .chat import get_client
 from .models import Message
@@ -28,7 +28,8 @@ def index(request: HttpRequest) -> HttpResponse:
 @login_required
 def thread(request: HttpRequest, root_id: uuid.UUID) -> HttpResponse:
     messages = get_list_or_404(Message.objects.order_by("sequence"), root_id=root_id)
-    form, status = CommentForm(request.POST if request.method == "POST" else None), 200
+    form = CommentForm(request.POST if request.method == "POST" else None)
+    status = 200
     if form.is_valid():
         content = f"{request.user.get_username()}: {form.cleaned_data['text']}"  # It is posted as the agent.
         # A post that failed may have been stored. With this key, sending the same form again stores it once.
@@ -37,6 +38,8 @@ def thread(request: HttpRequest, root_id: uuid.UUID) -> HttpResponse:
             # Not reply(), which answers a message only once.
             get_client().post_message(messages[0].topic, content, reply_to=root_id, idempotency_key=key)
             return redirect("thread", root_id)
+        except (InvalidArgumentError, MessageTooLargeError):
+            form.add_error("text", "The chat refused this text. Try a shorter one.")
         except ChatError as error:
             log.warning("the comment failed: %s", error)  # Only here, since it can name internal hosts.
             form.add_error(None, "The chat did not confirm your comment. It is safe to send it again.")

@@ -1,12 +1,12 @@
 import logging
 import signal
 import time
+from functools import partial
 
-from django.core.management import BaseCommand
+from django.core.management import BaseCommand, CommandError
 from django.db import OperationalError, connection
-from django.db.models import Max
 
-from laichat_client import ALL_TOPICS, Client, ClosedError, Delivery, RpcError, Topic
+from laichat_client import ALL_TOPICS, Client, ClosedError, Delivery, NotFoundError, RpcError, Topic
 
 from ...chat import get_client
 from ...models import Message
@@ -17,15 +17,21 @@ OUTAGE_CODES = {"UNAVAILABLE", "DEADLINE_EXCEEDED", "RESOURCE_EXHAUSTED", "INTER
 
 
 def mirror(client: Client, topics=ALL_TOPICS, batch_size: int = 500) -> None:
-    with client.subscribe_many(topics, after=newest_stored) as sub:
+    with client.subscribe_many(topics, after=partial(newest_stored, client)) as sub:
         log.info("mirroring %d topics", len(sub.stats()))
         for batch in sub.batches(batch_size, max_wait=0.2):
             store(batch)
             sub.mark_processed(batch)  # Only after the commit.
 
 
-def newest_stored(topic: Topic) -> int:
-    return Message.objects.filter(topic=topic.slug).aggregate(newest=Max("sequence", default=0))["newest"]
+def newest_stored(client: Client, topic: Topic) -> int:
+    newest = Message.objects.filter(topic=topic.slug).order_by("sequence").last()
+    try:  # A restored service uses sequences again, so only the id shows that the copy still matches.
+        return client.get_message(str(newest.id)).sequence if newest else 0
+    except NotFoundError:
+        raise CommandError(
+            f"The service has lost message {newest.id}. If it was restored, delete the rows that it lacks."
+        ) from None
 
 
 def store(batch: list[Delivery]) -> None:

@@ -2,7 +2,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from django.core.management import BaseCommand
-from django.db import OperationalError, close_old_connections
+from django.db import DataError, OperationalError, close_old_connections
 
 from laichat_client import ALL_TOPICS, Agent, Delivery
 
@@ -14,7 +14,7 @@ class Command(BaseCommand):
     help = 'Run an agent that stores each message that begins with "todo:". Give it a token of its own.'
 
     def handle(self, **options: object) -> None:
-        # Without retry_on, a database restart would use up a good message's attempts and send it to on_error.
+        # Without retry_on, a database restart would use up a good message's attempts and stop the agent.
         agent = Agent(get_client(), ALL_TOPICS, workers=4, retry_on=(OperationalError,))
 
         @agent.around
@@ -36,6 +36,8 @@ class Command(BaseCommand):
 
         @agent.on_error
         def apologize(d: Delivery, error: Exception) -> None:
+            if not isinstance(error, DataError):  # Not the text's fault. The agent stops, and the message waits.
+                raise error
             # The message never comes again after this, so its author must know.
             d.reply("I could not note that.")
 
