@@ -4,7 +4,6 @@ The three agents run in this process. With TEAM_MODEL set, they use that model.
 """
 
 import io
-import os
 import re
 import subprocess
 import sys
@@ -54,7 +53,6 @@ def main() -> None:
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         encoding="utf-8",
-        env={**os.environ, "PYTHONIOENCODING": "utf-8"},
         start_new_session=True,
     )
     assert sandbox.stdin and sandbox.stdout

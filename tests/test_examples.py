@@ -6,10 +6,10 @@ import signal
 
 import pytest
 
+from .support.command import ASCII_LOCALE
 from .support.waiting import ROOT, Child, clean_environment, until
 
 EXAMPLES = ROOT / "examples"
-ASCII_LOCALE = {"LC_ALL": "C", "PYTHONCOERCECLOCALE": "0", "PYTHONUTF8": "0"}
 
 
 def test_the_demo_shows_a_replay_and_loses_nothing():
