@@ -137,7 +137,7 @@ def test_samples_and_examples_pass_mypy_strict(tmp_path):
         (tmp_path / f"sample_{name}.py").write_text(source)
     examples = [
         ROOT / "examples" / f"{name}.py"
-        for name in ("archiver", "cron_job", "demo", "plain_loop", "probes", "team", "team_sandbox")
+        for name in ("approval", "archiver", "cron_job", "demo", "plain_loop", "probes", "team", "team_sandbox")
     ]
     with Child("-m", "mypy", "--strict", *tmp_path.iterdir(), *examples, env=clean_environment(), cwd=ROOT) as child:
         child.succeed(timeout=110)
