@@ -295,6 +295,7 @@ def as_first_process(env, *arguments, stdout=subprocess.PIPE):
         (["tail", "ops"], "History"),
         (["skip", "ops", "1"], "Subscribe"),
         (["doctor"], "GetMyParticipant"),
+        (["verify", "ops"], "Subscribe"),
     ],
 )
 def test_a_command_exits_on_sigterm_as_a_containers_first_process(fake, arguments, slow_call):

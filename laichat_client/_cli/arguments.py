@@ -10,6 +10,9 @@ from typing import NoReturn
 from .. import __version__
 from . import commands, doctor, sandbox
 from .terminal import note
+from .verify import verify
+
+_LARGEST_RACE = 1000  # The messages stay for good, so a slip of the finger must not store a million.
 
 
 class _Parser(argparse.ArgumentParser):
@@ -33,6 +36,12 @@ def _sequence(text: str) -> int:
     return _count(text.strip().removeprefix("#"))
 
 
+def _race_size(text: str) -> int:
+    if not (text.strip().isdecimal() and 2 <= int(text) <= _LARGEST_RACE):
+        raise argparse.ArgumentTypeError(f"needs a whole number from 2 to {_LARGEST_RACE}")
+    return int(text)
+
+
 def _text(text: str) -> str:
     """Read as UTF-8 the bytes that the locale could not decode, as in an ASCII one."""
     return text.encode(errors="surrogateescape").decode(errors="surrogateescape")
@@ -48,7 +57,9 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     flags.add_argument("--ca-file", metavar="FILE", help="trust this CA")
     flags.add_argument("--cert-file", metavar="FILE", help="the client certificate, for mutual TLS")
     flags.add_argument("--key-file", metavar="FILE", help="its key")
-    shared.add_argument("--timeout", type=float, metavar="SECONDS", help="for each call (default: 10; doctor: 4)")
+    shared.add_argument(
+        "--timeout", type=float, metavar="SECONDS", help="for each call (default: 10; doctor: 4; verify: 5)"
+    )
     shared.add_argument("--json", action="store_true", help="print one JSON object a line")
 
     # No abbreviations, here or below: with them, --token would pass for --token-file.
@@ -87,6 +98,11 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     skip.add_argument("sequence", type=_sequence, metavar="SEQUENCE", help="it must be the first unacknowledged one")
 
     command(doctor.doctor)
+
+    check = command(verify, topic=True)
+    check.add_argument(
+        "--race", type=_race_size, metavar="N", help="also store N posts at once, to see if all are delivered in order"
+    )
 
     play = command(sandbox.sandbox, connects=False)
     play.add_argument("--topic", type=_text, action="append", metavar="SLUG", help="may be repeated (default: general)")

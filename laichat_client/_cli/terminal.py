@@ -17,7 +17,9 @@ from .._transport.text import printable
 
 BOLD = "1"
 DIM = "2"
+RED = "31"
 GREEN = "32"
+YELLOW = "33"
 CYAN = "36"
 _LONG_EXPORT_MESSAGES = 5000
 _LONG_EXPORT_SECONDS = 1.0

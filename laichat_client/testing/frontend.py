@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -25,22 +24,6 @@ class _Fault:
     status: Refusal
     left: int
     after_commit: bool
-
-
-class DaemonThreads(ThreadPoolExecutor):
-    """A thread for each call. A pool would cap the open streams, and would wait for them at exit."""
-
-    def submit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
-        future: Future[Any] = Future()
-
-        def run() -> None:
-            try:
-                future.set_result(fn(*args, **kwargs))
-            except BaseException as error:
-                future.set_exception(error)
-
-        threading.Thread(target=run, name="laichat-fake", daemon=True).start()
-        return future
 
 
 class Frontend:

@@ -11,6 +11,7 @@ import grpc
 
 from .._client import Client
 from .._process.clock import monotonic
+from .._process.threads import DaemonThreads
 from .._proto import chat_pb2 as pb
 from .._proto import rpc
 from .._transport import checks
@@ -19,7 +20,7 @@ from .._transport.checks import FilePath, MessageLike, TopicLike
 from .._transport.tls import read_pem
 from ..errors import ClosedError, ConfigError
 from ..models import AuthorType, Message, Topic
-from .frontend import DaemonThreads, Frontend
+from .frontend import Frontend
 from .service import InMemoryService, Refusal
 
 _Self = TypeVar("_Self", bound="FakeChatServer")
@@ -65,8 +66,9 @@ class FakeChatServer:
         self._closed = False
         credentials = _credentials(cert_file, key_file, client_ca_file)
         self._plaintext = credentials is None
+        threads = DaemonThreads("laichat-fake")  # A pool would cap the open streams, and wait for them at exit.
         # Without this option a second server would quietly share the port.
-        self._server = grpc.server(DaemonThreads(), [self._frontend.handler()], options=[("grpc.so_reuseport", 0)])
+        self._server = grpc.server(threads, [self._frontend.handler()], options=[("grpc.so_reuseport", 0)])
         if checks.integer("port", port) > 65535:
             raise ConfigError(f"port must be 65535 or less, not {port}")
         try:

@@ -1,0 +1,220 @@
+"""The checks of delivery, which take three streams for the one message.
+
+The first gives the token its cursor and sees the message arrive. It is closed without an ACK. The second is
+opened only to be replaced. The third must replay the message, and on it the message is at last acknowledged.
+"""
+
+from __future__ import annotations
+
+import os
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from itertools import pairwise
+
+from ..._process.clock import monotonic
+from ..._proto import chat_pb2 as pb
+from ..._proto import rpc
+from ..._transport.status import ErrorKind, classify
+from ...errors import RpcError
+from . import assumptions
+from .findings import CannotCheck, Finding, Status, failed, ok, skipped
+from .stream import Frame, WatchedStream
+from .trial import TEXT, Trial
+
+_MOST_POSTS_AT_ONCE = 64
+_OTHERS_ARE_WAITING = "other messages are waiting for this token; use an unused one, on a quiet topic"
+
+
+class StreamChecks:
+    """Run the checks in the order in which they stand here. ``cleanup`` closes their streams."""
+
+    def __init__(self, trial: Trial, cleanup: ExitStack) -> None:
+        self._trial = trial
+        self._cleanup = cleanup
+        self._timeout = trial.transport.timeout
+        self._stream: WatchedStream | None = None  # The latest, if it became ready.
+        self._echo: Frame | None = None
+        self._stale_ids: list[str] = []
+        self._has_backlog = False
+
+    def check_ready(self) -> Finding:
+        return self._subscribe()
+
+    def check_echo(self) -> Finding:
+        stream = self._ready_stream()
+        message = self._trial.stored_message()
+        head = max((earlier.sequence for earlier in self._trial.earlier), default=0)
+
+        def starts_with_backlog() -> bool:
+            return any(0 < frame.sequence <= head for frame in stream.frames[:2])
+
+        stream.wait(lambda: stream.delivery_of(message.id) or starts_with_backlog())
+        if starts_with_backlog():  # It may be of any length, so do not wait for its end.
+            self._has_backlog = True
+            return skipped(_OTHERS_ARE_WAITING)
+        echo = stream.delivery_of(message.id)
+        if echo is None:
+            return self._judge_silence(stream, "the post was not delivered")
+        if not echo.subscription_id:
+            return failed("the delivery has no subscription id")
+        self._echo = echo
+        self._stale_ids.append(echo.subscription_id)
+        return ok()
+
+    def check_takeover(self) -> Finding:
+        # Closed first, or a cursor that lives only in an open stream would pass the next check.
+        self._ready_stream().close()
+        self._subscribe_again()
+        replaced = self._ready_stream()
+        if marker_id := replaced.frames[0].subscription_id:  # The SDK does not rely on the marker having one.
+            self._stale_ids.append(marker_id)
+        self._subscribe_again()
+        began = monotonic()
+        replaced.wait(lambda: replaced.ending)
+        lag = monotonic() - began
+        ending = replaced.ending
+        replaced.close()
+        if ending is None:
+            return failed(f"it was still open after {self._timeout:g} s")
+        if not isinstance(ending, RpcError) or ending.code != "ABORTED":
+            return failed(f"it ended with {ending}")
+        return ok(f"it took {lag:.1f} s" if lag >= 0.5 else "")
+
+    def check_cursor(self) -> Finding:
+        stream = self._ready_stream()
+        echo = self._delivered_message()
+        stream.wait(lambda: stream.frames[-1].sequence >= echo.sequence)
+        if stream.delivery_of(echo.message_id) is None:
+            return self._judge_silence(stream, "a new stream did not replay the unacknowledged post")
+        if any(earlier.author_id == self._trial.stored_message().author_id for earlier in self._trial.earlier):
+            return Finding(Status.UNCHECKED, "this token has posted here before, so it may have had a cursor already")
+        return ok()
+
+    def check_stale_ack(self) -> Finding:
+        # On the active stream's connection, so that nothing but the id can be the reason for a refusal.
+        stream = self._ready_stream()
+        request = self._ack_request()
+        codes = set()
+        for stale_id in self._stale_ids:
+            request.subscription_id = stale_id
+            began = monotonic()
+            try:
+                stream.acknowledge(request)
+            except RpcError as error:
+                if self._trial.timed_out(error, began):
+                    return failed(f"it got no answer within {self._timeout:g} s")
+                codes.add(error.code)
+            else:
+                return failed("it was accepted")
+        return ok(f"it gets {' or '.join(sorted(codes))}")
+
+    def check_ack(self) -> Finding:
+        request = self._ack_request()
+        remark = ""
+        # As the SDK does: on the client's shared connection, and if that fails, on the stream's.
+        try:
+            response = self._trial.transport.attempt(rpc.Acknowledge, request, self._trial.transport.deadline(None))
+        except RpcError as error:
+            remark = f"on another connection it got {error.code}, which costs a second call for each ACK"
+            response = self._ready_stream().acknowledge(request)
+        return _judge_cursor(request, response, remark)
+
+    def check_ack_repeat(self) -> Finding:
+        request = self._ack_request()
+        self._trial.require(assumptions.ACK)
+        return _judge_cursor(request, self._ready_stream().acknowledge(request))
+
+    def check_order(self, count: int | None) -> Finding:
+        if count is None:
+            return Finding(Status.UNCHECKED, "--race N checks it, and stores N more messages")
+        self._delivered_message()
+        stream = self._ready_stream()
+        posted = self._post_at_once(count)
+        # Newest first: that one is delivered last, so most looks end with it.
+        posted.sort(key=lambda message: message.sequence, reverse=True)
+        stream.wait(lambda: all(stream.delivery_of(message.id) for message in posted))
+        for first, second in pairwise(stream.deliveries()):
+            if second.sequence <= first.sequence:
+                return failed(f"sequence {second.sequence} was delivered after {first.sequence}")
+        missing = [message for message in posted if not stream.delivery_of(message.id)]
+        if missing:
+            return self._judge_silence(stream, f"{len(missing)} of {count} posts were not delivered")
+        return ok(f"{count} were; a race is a matter of chance, so a pass is no proof")
+
+    # What earlier checks must have provided
+
+    def _ready_stream(self) -> WatchedStream:
+        if self._stream is None:
+            raise CannotCheck("it needs a stream that is ready")
+        return self._stream
+
+    def _delivered_message(self) -> Frame:
+        if self._echo is None:
+            raise CannotCheck(_OTHERS_ARE_WAITING if self._has_backlog else "it needs echo to pass")
+        return self._echo
+
+    def _ack_request(self) -> pb.AcknowledgeRequest:
+        """Build every ACK here, since this refuses one that would cover anybody else's message."""
+        stream = self._ready_stream()
+        replay = stream.delivery_of(self._delivered_message().message_id)
+        if replay is None:
+            raise CannotCheck("it needs cursor to pass")
+        if stream.ending:
+            raise CannotCheck(f"the stream ended with {stream.ending}")
+        if any(frame.sequence < replay.sequence for frame in stream.deliveries()):
+            raise CannotCheck(_OTHERS_ARE_WAITING)
+        return pb.AcknowledgeRequest(
+            topic_id=self._trial.topic_id, last_ack_sequence=replay.sequence, subscription_id=replay.subscription_id
+        )
+
+    # Steps
+
+    def _subscribe(self) -> Finding:
+        """Open a stream, and make it the current one if it becomes ready."""
+        self._stream = None
+        stream = WatchedStream(self._trial.transport, self._trial.topic_id)
+        self._cleanup.callback(stream.close)
+        stream.wait(lambda: stream.frames)
+        if not stream.frames:
+            return self._judge_silence(stream, "no frame came")
+        if not stream.frames[0].ready:
+            return failed("the first frame is not the marker")
+        self._stream = stream
+        return ok()
+
+    def _subscribe_again(self) -> None:
+        finding = self._subscribe()
+        if finding.status is not Status.OK:
+            raise CannotCheck(f"a further stream did not become ready: {finding.text}")
+
+    def _judge_silence(self, stream: WatchedStream, problem: str) -> Finding:
+        if stream.ending is None:
+            return failed(f"{problem} within the --timeout of {self._timeout:g} s")
+        text = f"{problem}, and the stream ended with {stream.ending}"
+        # Any stream can be cut by the network, which says nothing about the server's rules.
+        return skipped(text) if classify(stream.ending) is ErrorKind.OUTAGE else failed(text)
+
+    def _post_at_once(self, count: int) -> list[pb.Message]:
+        given_up = threading.Event()
+
+        def post(number: int) -> pb.Message | None:
+            if given_up.is_set():
+                return None
+            try:
+                return self._trial.post(f"{TEXT}: race {number} of {count}", os.urandom(16).hex()).message
+            except RpcError as error:
+                given_up.set()  # Or each of the others would wait out its timeout too.
+                raise CannotCheck(f"a post failed with {error}") from None
+
+        pool = ThreadPoolExecutor(_MOST_POSTS_AT_ONCE)
+        try:
+            return [message for message in pool.map(post, range(1, count + 1)) if message is not None]
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)  # After Ctrl-C, closing the client ends the rest.
+
+
+def _judge_cursor(request: pb.AcknowledgeRequest, response: pb.AcknowledgeResponse, remark: str = "") -> Finding:
+    if response.last_ack_sequence != request.last_ack_sequence:
+        return failed(f"an ACK of {request.last_ack_sequence} returned the cursor {response.last_ack_sequence}")
+    return ok(remark)
