@@ -21,6 +21,7 @@ from .._subscription import (
     SubscriptionGroup,
     SubscriptionOptions,
     close_all,
+    open_engine,
     running,
 )
 from .._transport import checks, settings
@@ -435,16 +436,3 @@ def topic_list(topics: Iterable[TopicLike] | AllTopics) -> list[TopicLike] | All
     for topic in listed:
         checks.topic_name(topic)
     return listed
-
-
-def open_engine(engine: Engine, topics: list[TopicLike] | AllTopics, timeout: float | None = None) -> Engine:
-    """Subscribe, or raise with nothing left running."""
-    service = engine.service
-    scope = service.transport.scope(timeout)
-    try:
-        found = service.list_topics(scope) if topics is ALL_TOPICS else service.find_topics(topics, scope)
-        engine.open(found, scope.deadline, follow_new=topics is ALL_TOPICS)
-    except BaseException:
-        close_all([engine])
-        raise
-    return engine

@@ -3,7 +3,8 @@
 from .delivery import AsyncCalls, Delivery, for_attempt, origin_of, size_of
 from .engine import Engine, SubscriptionStats
 from .inbox import Feed
-from .lifecycle import close_all, running
+from .intake import Intake
+from .lifecycle import close_all, open_engine, running
 from .options import ALL_TOPICS, AllTopics, Position, SubscriptionOptions
 from .public import Subscription, SubscriptionGroup
 
@@ -14,6 +15,7 @@ __all__ = [
     "Delivery",
     "Engine",
     "Feed",
+    "Intake",
     "Position",
     "Subscription",
     "SubscriptionGroup",
@@ -21,6 +23,7 @@ __all__ = [
     "SubscriptionStats",
     "close_all",
     "for_attempt",
+    "open_engine",
     "origin_of",
     "running",
     "size_of",

@@ -32,7 +32,7 @@ from .._proto import rpc
 from .._transport.checks import MAX_SEQUENCE
 from .._transport.connection import Connection
 from .._transport.transport import Transport
-from ..errors import ChatError, RpcError
+from ..errors import ChatError, ClosedError, RpcError
 from .events import AckAnswered, Acknowledge, Cancel, Event, Fail, Log, Notice, Open, Probe, ProbeAnswered, Question
 from .inbox import Feed, Inbox, peek
 from .machine import Phase
@@ -55,6 +55,7 @@ class Driver:
         self.failure: BaseException | None = None
         self.stopped = False
         self.stop_requested = False  # The application's own stop ends its loop quietly, whatever fails later.
+        self.stopped_by_failure = False
         self.cancelling = 0
         self._ended_feeds = 0
         self._work = Condition(self.lock)
@@ -85,6 +86,7 @@ class Driver:
     def stop(self, failure: BaseException | None = None) -> None:
         """Hand out nothing more. Open streams stay, so that deliveries in hand can still be acknowledged."""
         with self.lock:
+            self.stopped_by_failure |= failure is not None and not self.stopped
             self.failure = failure if self.failure is None else self.failure
             self.stop_requested |= failure is None
             first, self.inbox.halted, self.stopped = not self.stopped, True, True
@@ -92,6 +94,10 @@ class Driver:
                 self.post(self.feeds, Notice.STOP)
             self.inbox.not_empty.notify_all()
             self.changed.notify_all()
+
+    def require_running(self) -> None:
+        if self.stopped:
+            raise ClosedError("the subscription is stopped; subscribe again for more")
 
     def start_thread(self, name: str, target: Callable[[], None]) -> None:
         def run() -> None:

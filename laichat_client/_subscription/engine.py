@@ -91,6 +91,7 @@ class Engine:
         with self.lock:
             fork.stream_owners[self] = os.getpid()
             self.transport.require_open()  # After listing it, so that a client that is closing cannot miss it.
+            driver.require_running()
             driver.start_driver_thread()
             feeds = self._add(zip(topics, positions, strict=True), timeout)
         for feed in feeds:  # The timeout starts again with each topic, so that many do not need a longer one.

@@ -10,15 +10,32 @@ from collections.abc import Iterable
 
 from .._process import fork, greenlets
 from .._process.clock import monotonic
+from .._transport.checks import TopicLike
 from .._transport.transport import Transport
 from ..errors import ChatError
 from .engine import Engine
 from .events import Notice
+from .options import ALL_TOPICS, AllTopics
 
 log = logging.getLogger("laichat_client.subscription")
 
 _JOIN_TIMEOUT = 2.0  # Only a token provider or a call that hangs makes a thread take longer.
 _FLUSH_AFTER_CTRL_C = 0.5
+
+
+def open_engine(engine: Engine, topics: list[TopicLike] | AllTopics, timeout: float | None = None) -> Engine:
+    """Subscribe, or raise with nothing left running."""
+    service = engine.service
+    scope = service.transport.scope(timeout, engine.driver.require_running)
+    try:
+        scope.check()
+        found = service.list_topics(scope) if topics is ALL_TOPICS else service.find_topics(topics, scope)
+        engine.open(found, scope.deadline, follow_new=topics is ALL_TOPICS)
+    except BaseException:
+        engine.driver.stop()  # close_all() skips an engine that has not started.
+        close_all([engine])
+        raise
+    return engine
 
 
 def close_all(engines: Iterable[Engine], *, interrupted: bool = False) -> None:

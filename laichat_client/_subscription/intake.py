@@ -1,0 +1,183 @@
+"""All that an agent sees of its subscription, and the flow control between the two.
+
+An agent takes deliveries as fast as they come, and marks them much later. So the inbox's bounds do
+not limit its memory. Instead, a topic is *held* while the agent has enough of its work: its frames
+stay in the inbox until a mark makes room, or until its stream ends.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, replace
+
+from .._calls.service import Service
+from .._process.clock import monotonic
+from .._transport.checks import TopicLike
+from .delivery import Delivery, origin_of, size_of
+from .engine import Engine, SubscriptionStats
+from .inbox import Feed
+from .lifecycle import close_all, open_engine
+from .options import AllTopics, SubscriptionOptions
+
+MAX_UNMARKED = 5000
+"""The most unmarked deliveries of one topic that an agent is given."""
+_OVERHEAD = 1000  # Bytes of Python objects for each delivery. They outweigh a small message.
+
+
+@dataclass(eq=False)
+class _Load:
+    """What the agent has of one topic."""
+
+    generation: int = 0
+    sizes: dict[int, int] = field(default_factory=dict)
+    """The size of each unmarked delivery of that generation, by its sequence."""
+    size: int = 0
+    """Their sum."""
+    earlier_size: int = 0
+    """The bytes of earlier generations, which the agent keeps until their replays come."""
+    held: bool = False
+    held_at: float | None = None
+    """When flow control first held back the present backlog. ``None`` once that backlog has been taken."""
+    released_at: float = 0.0
+    """When it last let go."""
+
+
+class Intake:
+    """A subscription that remembers its marks. One thread calls ``take``, and any thread may call the rest."""
+
+    def __init__(self, service: Service, options: SubscriptionOptions) -> None:
+        # The inbox and the agent get half of the bound each.
+        self._budget = max(options.max_queued_bytes // 2, 1)
+        self._engine = Engine(service, replace(options, max_queued_bytes=self._budget, remember_marks=True))
+        self._loads: dict[Feed, _Load] = {}
+        self._total_size = 0
+
+    def open(self, topics: list[TopicLike] | AllTopics) -> None:
+        """Subscribe within the client's timeout, or raise with nothing left running.
+
+        Raises ``ClosedError`` if ``stop`` came first, or comes meanwhile.
+        """
+        open_engine(self._engine, topics, timeout=None)
+
+    def take(self) -> tuple[Delivery, float] | None:
+        """Block for the next delivery, and return it with the time at which it arrived.
+
+        That time is on the monotonic clock, and leaves out the wait that flow control has caused. It returns
+        ``None`` after a stop, and raises a terminal failure that came before any stop. It may run the
+        application's ``after=`` function.
+        """
+        engine = self._engine
+        while delivery := engine.get(None):
+            with engine.lock:
+                # Its stream may just have ended, or a late mark may have finished it.
+                if self.is_pending(delivery):
+                    return delivery, self._admit(delivery)
+        if engine.driver.stopped_by_failure:
+            engine.raise_failure()
+        return None
+
+    def mark(self, delivery: Delivery) -> bool:
+        """Record a message as processed, and return whether that counted. Any delivery of the message will do."""
+        feed = origin_of(delivery).feed
+        sequence = delivery.message.sequence
+        with self._engine.lock:
+            counted = self._engine.mark(delivery)
+            # After a restore, the sequence may belong to another message, which is still unmarked.
+            if sequence not in feed.ledger.unmarked:
+                load = self._loads[feed]
+                size = load.sizes.pop(sequence, 0)
+                load.size -= size
+                self._total_size -= size
+                if load.held and not self._is_full(load):
+                    self._release(feed, load)
+        return counted
+
+    def stop(self) -> None:
+        """Hand out nothing more. Marks still count. Safe in a signal handler."""
+        self._engine.driver.stop()
+
+    def is_stopped(self) -> bool:
+        """Whether ``stop``, a terminal failure or a closed client has ended it. It takes no lock."""
+        return self._engine.driver.stopped
+
+    def close(self, hurry: bool) -> None:
+        """Stop, flush the marks and end the threads. With ``hurry``, the flush gets only a moment."""
+        close_all([self._engine], interrupted=hurry)
+
+    def stats(self) -> dict[str, SubscriptionStats]:
+        """Return a snapshot of each topic by its slug."""
+        return self._engine.stats()
+
+    def ready_topic_ids(self) -> set[str]:
+        """Return the topics whose stream has been ready, so that the server has a cursor for them."""
+        return {feed.topic.id for feed in self._engine.driver.feeds.copy() if feed.ledger.generation}
+
+    def is_pending(self, delivery: Delivery) -> bool:
+        """Whether the delivery is unmarked, and its generation is live. It takes no lock."""
+        origin = origin_of(delivery)
+        ledger = origin.feed.ledger
+        # The generation comes last, or the next one's delivery of this sequence could pass for this one.
+        return delivery.message.sequence in ledger.unmarked and origin.generation == ledger.live
+
+    def is_flowing(self, delivery: Delivery) -> bool:
+        """Whether a new message in the delivery's topic would be taken at once. It takes no lock."""
+        feed = origin_of(delivery).feed
+        return feed.machine.delivering and not feed.held and not self.is_stopped()
+
+    def _admit(self, delivery: Delivery) -> float:
+        """Count a delivery against the bounds, and return when it arrived."""
+        origin = origin_of(delivery)
+        feed = origin.feed
+        load = self._loads.get(feed)
+        if load is None:
+            load = _Load()
+            self._loads[feed] = load
+        if load.generation != origin.generation:
+            self._begin_generation(feed, load, origin.generation)
+        arrived_at = _arrival(load, delivery)
+
+        size = size_of(delivery) + _OVERHEAD
+        load.sizes[delivery.message.sequence] = size
+        load.size += size
+        replayed = min(size, load.earlier_size)
+        load.earlier_size -= replayed
+        self._total_size += size - replayed
+        if self._is_full(load):
+            self._hold(feed, load)
+        return arrived_at
+
+    def _begin_generation(self, feed: Feed, load: _Load, generation: int) -> None:
+        load.generation = generation
+        load.earlier_size += load.size
+        load.size = 0
+        load.sizes = {}
+        if load.held:
+            self._release(feed, load)
+
+    def _is_full(self, load: _Load) -> bool:
+        """The topics share one budget, but each keeps an even share that no other can take."""
+        over_budget = self._total_size >= self._budget
+        over_share = load.size * len(self._loads) >= self._budget
+        return len(load.sizes) >= MAX_UNMARKED or (over_budget and over_share)
+
+    def _hold(self, feed: Feed, load: _Load) -> None:
+        load.held = True
+        if load.held_at is None:
+            load.held_at = monotonic()
+        self._engine.hold(feed, True)
+
+    def _release(self, feed: Feed, load: _Load) -> None:
+        load.held = False
+        load.released_at = monotonic()
+        self._engine.hold(feed, False)
+
+
+def _arrival(load: _Load, delivery: Delivery) -> float:
+    """Return the present time, less the part of the message's life for which its topic was held."""
+    now = monotonic()
+    if load.held_at is None:
+        return now
+    posted_at = now - delivery.message.age
+    if posted_at > load.released_at:  # Messages come in order, so none that was held back is left.
+        load.held_at = None
+        return now
+    return now - (load.released_at - max(posted_at, load.held_at))
