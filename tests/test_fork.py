@@ -1,14 +1,16 @@
 """Forking beside live streams. The subscriber has a process of its own, apart from the server's."""
 
 import json
-import sys
+import threading
 
 import pytest
 
-from .support.waiting import in_thread, until
-from .test_processes import FORK, GEVENT, QUIET_FORK, script
+from laichat_client._process.fork import Gate
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only on Linux can a forked child connect")
+from .support.waiting import in_thread, until
+from .test_processes import FORK, GEVENT, QUIET_FORK, needs_a_child_that_connects, script
+
+pytestmark = needs_a_child_that_connects
 
 
 def forking(service, source, before=""):
@@ -33,21 +35,25 @@ def test_the_parent_of_many_forks_gets_every_message_once(service):
     source = """
 import json
 subs = [client.subscribe(f"topic-{n}") for n in range(3)] + [client.subscribe_many(f"topic-{n}" for n in (3, 4, 5))]
-seen, counted = [], []
+seen = []
+counted = []
 def consume(sub):
     for d in sub:
-        seen.append(d.message.sequence), counted.append(sub.mark_processed(d))
+        seen.append(d.message.sequence)
+        counted.append(sub.mark_processed(d))
 for sub in subs: threading.Thread(target=consume, args=[sub], daemon=True).start()
 print("ready")
 for _ in range(30):
     if (pid := os.fork()) == 0: os._exit(len(client.list_topics()) != 7)
     assert os.waitpid(pid, 0)[1] == 0
-print("forked"), input()
+print("forked")
+input()
 print(json.dumps([sorted(seen), all(counted), subs[0].stats().generation]))
 """
     with forking(service, source) as child:
         child.line()
-        said, forked = {topic: [] for topic in topics}, in_thread(child.line, 100)
+        said = {topic: [] for topic in topics}
+        forked = in_thread(child.line, 100)
         until(lambda: [said[topic].extend(service.say(topic=topic)) for topic in topics] and forked.done(), 100)
         until(lambda: all(service.cursor(topic=topic) == said[topic][-1] for topic in topics))
         child.tell()
@@ -78,7 +84,8 @@ def test_a_child_disowns_the_parents_subscription_and_may_make_its_own(service, 
     service.backlog(1)
     service.add_topic("dev")
     source = """
-sub = client.subscribe("ops"); d = sub.get()
+sub = client.subscribe("ops")
+d = sub.get()
 def work():
     assert sub.mark_processed(d) is False and not sub.stats().connected
     try: sub.get()
@@ -87,7 +94,9 @@ def work():
     d.reply("from the child")
     with client, client.subscribe("dev") as own:
         assert client.post_message("dev", "x").message == (got := own.get(10)).message and own.mark_processed(got)
-for _ in range(3): forked(work), forked(lambda: None)
+for _ in range(3):
+    forked(work)
+    forked(lambda: None)
 assert sub.get(10).message.content == "from the child"
 assert sub.mark_processed(d) and sub.flush() is None
 print(sub.stats().generation)
@@ -106,7 +115,10 @@ def token():
     return os.environ["LAICHAT_TOKEN"]
 with Client.from_env(token=token).subscribe("ops") as sub:
     for _ in range(3):
-        d = sub.get(); d.reply("hello"); sub.mark_processed(d); sub.flush()
+        d = sub.get()
+        d.reply("hello")
+        sub.mark_processed(d)
+        sub.flush()
 print(len(asked))
 """
     with forking(service, source) as child:
@@ -118,7 +130,10 @@ def test_a_fork_does_not_evict_a_successor_that_an_ack_can_reveal(service):
     service.backlog(50)
     source = """
 sub = client.subscribe("ops", max_queued=2)
-sub.mark_processed(sub.get()), sub.flush(), print("stalled"), input()
+sub.mark_processed(sub.get())
+sub.flush()
+print("stalled")
+input()
 forked(lambda: None)
 sub.get()
 """
@@ -134,7 +149,10 @@ def test_a_fork_waits_only_so_long_for_a_call_which_then_goes_on(service):
     service.delay("ListTopics", 60)
     source = """
 call = threading.Thread(target=lambda: print(len(client.list_topics())))
-call.start(), input(), forked(lambda: None), call.join()
+call.start()
+input()
+forked(lambda: None)
+call.join()
 """
     with forking(service, source) as child:
         until(lambda: service.calls("ListTopics"))
@@ -150,7 +168,8 @@ sub = client.subscribe("ops")
 while sub.stats().queued < 3: time.sleep(0.005)
 def fork_while_gathering():
     while sub.stats().queued: time.sleep(0.005)
-    print("gathering"), input()
+    print("gathering")
+    input()
     if os.fork() == 0: os._exit(0)
 threading.Thread(target=fork_while_gathering).start()
 print([d.message.sequence for d in next(sub.batches(4, max_wait=60))])
@@ -252,8 +271,9 @@ print("laichat_client" in packages, "grpc" in packages)
 
 
 # Python runs a hook that was registered before the SDK's after it, so this one sees the moment of the fork.
+# The two other modules' hooks take locks. Imported first, they run last, and so hold nothing up meanwhile.
 AT_THE_FORK = """
-import os
+import concurrent.futures.thread, logging, os
 os.register_at_fork(before=lambda: at_the_fork())
 """
 
@@ -272,6 +292,176 @@ call.join()
 """
     with forking(service, source, before=AT_THE_FORK) as child:
         assert child.succeed(20) == "waiting\n"
+
+
+def test_a_call_in_flight_is_answered_before_a_fork_and_not_sent_again(service):
+    service.delay("ListTopics", 0.5)
+    source = """
+from laichat_client._process import fork
+fork._LONGEST_STEP = 30
+call = threading.Thread(target=client.list_topics)
+call.start()
+input()
+forked(lambda: os._exit(0))
+call.join()
+"""
+    with forking(service, source) as child:
+        until(lambda: service.calls("ListTopics"))
+        child.tell()
+        child.succeed(20)
+    assert service.calls("ListTopics") == 1
+
+
+def test_forks_in_a_row_let_a_waiting_caller_through(service):
+    source = """
+from laichat_client._process.fork import gate
+passed = threading.Event()
+def enter():
+    with gate:
+        passed.set()
+caller = threading.Thread(target=enter)
+def at_the_fork():
+    if caller.ident is None:
+        caller.start()
+        while not gate.has_waiters():
+            time.sleep(0.001)
+client.list_topics()
+sys.setswitchinterval(10)  # The caller now runs only while a fork waits, and cannot slip in by luck.
+for _ in range(2):
+    if os.fork() == 0:
+        os._exit(0)
+print(passed.is_set())
+"""
+    with forking(service, source, before=AT_THE_FORK) as child:
+        assert child.succeed(20) == "True\n"
+
+
+def test_a_thread_inside_the_closed_gate_may_enter_again_and_stays_inside_until_its_last_exit():
+    gate = Gate()
+    inside = threading.Event()
+    closed = threading.Event()
+    reentered = threading.Event()
+    may_leave = threading.Event()
+
+    def work():
+        with gate:
+            inside.set()
+            closed.wait(15)
+            with gate:
+                pass
+            reentered.set()
+            may_leave.wait(15)
+
+    worker = in_thread(work)
+    assert inside.wait(15)
+    gate.close()
+    closed.set()
+    try:
+        assert reentered.wait(5)
+        assert not gate.is_empty()
+    finally:
+        gate.open()
+        may_leave.set()
+    worker.result(15)
+    assert gate.is_empty()
+
+
+def test_threads_that_fork_side_by_side_take_turns(service):
+    source = """
+sub = client.subscribe("ops")
+forking = []
+most = 0
+def at_the_fork():
+    global most
+    forking.append(None)
+    time.sleep(0.1)
+    most = max(most, len(forking))
+    forking.pop()
+threads = [threading.Thread(target=forked, args=[lambda: os._exit(0)]) for _ in range(3)]
+for thread in threads:
+    thread.start()
+for thread in threads:
+    thread.join()
+client.post_message("ops", "afterwards")
+print(most, sub.get(10).message.content, sub.stats().generation)
+"""
+    with forking(service, source, before=AT_THE_FORK) as child:
+        assert child.succeed(20) == "1 afterwards 1\n"
+
+
+def test_a_child_forgets_the_threads_that_were_inside_the_gate(service):
+    """Otherwise each of its own forks would wait for them."""
+    source = """
+from laichat_client._process import fork
+fork._LONGEST_STEP = 0.05
+inside = threading.Event()
+def stay():
+    with fork.gate:
+        inside.set()
+        threading.Event().wait()
+threading.Thread(target=stay, daemon=True).start()
+inside.wait()
+forked(lambda: print(fork.gate.is_empty()))
+"""
+    with forking(service, source) as child:
+        assert child.succeed(20) == "True\n"
+
+
+def test_a_fork_waits_for_a_thread_to_leave_grpc_after_its_channel_is_closed(service):
+    source = """
+from laichat_client._process import fork
+fork._LONGEST_STEP = 1
+inside = threading.Event()
+closed = threading.Event()
+class Channel:
+    close = closed.set
+channel = Channel()
+fork.add_connection(channel)
+def read():
+    with fork.gate:
+        inside.set()
+        closed.wait()
+        time.sleep(0.05)
+threading.Thread(target=read).start()
+inside.wait()
+def at_the_fork():
+    print(fork.gate.is_empty())
+forked(lambda: os._exit(0))
+"""
+    with forking(service, source, before=AT_THE_FORK) as child:
+        assert child.succeed(20) == "True\n"
+
+
+def test_a_subscription_is_paused_once_for_each_fork_and_always_before_the_gate_closes(service):
+    """The first try is interrupted after it has closed the gate, so the second must open it for the last ACKs."""
+    source = """
+from laichat_client._process import fork
+def enter():
+    with fork.gate:
+        pass
+class Owner:
+    def pause_for_fork(self, deadline):
+        ack = threading.Thread(target=enter)
+        ack.start()
+        ack.join(5)
+        print("blocked" if ack.is_alive() else "paused")
+    def do_nothing(self):
+        pass
+    prepare_for_fork = resume_after_fork = disown = do_nothing
+client.list_topics()
+fork.add_stream_owner(owner := Owner())
+forked(lambda: os._exit(0))
+print("with a signal")
+def send_signal(frame, event, _):
+    if frame.f_code.co_name == "_close_channels":
+        sys.setprofile(None)
+        signal.raise_signal(signal.SIGINT)
+sys.setprofile(send_signal)
+forked(lambda: os._exit(0))
+fork.remove_stream_owner(owner)
+"""
+    with forking(service, source) as child:
+        assert child.finish(30)[:2] == (0, "paused\nwith a signal\npaused\npaused\n")
 
 
 def test_no_connection_is_open_at_the_moment_of_a_fork(fake):
@@ -303,8 +493,7 @@ held.wait()
 sys.addaudithook(lambda event, details: event == "os.listdir" and print("looked at", details))
 forked(lambda: os._exit(0))
 """
-    # These modules' hooks take locks. Imported first, they come after the hook that holds the fork up.
-    with forking(service, source, before=f"import logging, concurrent.futures.thread{AT_THE_FORK}") as child:
+    with forking(service, source, before=AT_THE_FORK) as child:
         assert child.succeed(20) == ""
 
 
@@ -334,12 +523,19 @@ print(sub.get(10).message.content, sub.stats().generation)
 
 def test_the_applications_own_hook_may_wait_for_a_thread_that_makes_a_call(service):
     source = """
-lock, holding, forking = threading.Lock(), threading.Event(), threading.Event()
+lock = threading.Lock()
+holding = threading.Event()
+forking = threading.Event()
 os.register_at_fork(before=lambda: (forking.set(), lock.acquire()), after_in_parent=lock.release)
 client = Client.from_env()
 def call():
-    with lock: holding.set(), forking.wait(), print(len(client.list_topics()))
-threading.Thread(target=call).start(), holding.wait(), forked(lambda: os._exit(0))
+    with lock:
+        holding.set()
+        forking.wait()
+        print(len(client.list_topics()))
+threading.Thread(target=call).start()
+holding.wait()
+forked(lambda: os._exit(0))
 """
     with forking(service, source) as child:
         assert child.succeed(20) == "1\n"

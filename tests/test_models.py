@@ -186,10 +186,26 @@ KEsiFuRL6+eZDymNXTL2oWzKkg2K4qJDzhOXz5saMA4SOIWegzCGTPBvVZAxP86/F4plapuX/jxfgDYL
 /tXViRBc5Dr8DMU4ImKQ/89b+2KIgBysTwsx0S/ovdSnE9V4FAPNLEJ+RC5iK5g/ieeRgBKGS4TBVUG/UZUAbg2du67/uL+10/9kZwAi9BA+ZlAV4CImzQgw
 BKGtMEzGCYeuG0y8IwKCKue/Wb7r0n4SXOxW5vi8rPv0Gf2BfquWN/ujvrfz8OBA0+/UDUgirX8Ab4d5FA==
 """
+PICKLED_BY_0_2_0 = """
+eNrNVU9vG0UUr2M3duyWWKQVIKrKQhxaoY121147zs0kpkRJ3Chxe0PL7M5sZpT1zjI7m+IDUnoIitBcUKeIA4KvgBBIiAOfwflGvF07TVpVkeHEam3ZM29m
+3vz+vHdSerlXuZE/X+gHquKlLJQsSrQqHxKJpBT6hVZ3Q8R8iqTrh4xEcnXEMQmzmF2SJOiQZDFLgeAjFzNf6m/1vv4GdltgWKuPTa8dtH2LGG1s+kYLOU2j
+i1pNw/LtwAlM0kGWpVUlIV+lJPKJ/q5cyPNpqIrkMfPdfJcOtgLTd2zDRqYHu5jEWENOx2gG7SCb6Xq2DUmgVFIupkv8JrJwxyOG45CW0fItz/BMbBtt0kVr
+fgs7pNnUqjZbIscx0epm71F/MNRqMeGpgGToiir7PJJwa63en/xyfjL5e/Lb5I/zk3PVmPw++fP8+eSvqlYrgsTh2JXcHU0hmabgEBvDZU2ja/kdoxW0sYGa
+3prR8U1iYTtoolZLq2XBufwvC2vTUzGJJdXbBVX1BUGSYBdBtg3btAFly7BaQ9tet5rrtrlq2c2W0/7ENNdNU6sq0EgOkWQ8ygmrSySAdvcqikHLWyNtgM0E
+PI0W6QRGF1sOoG97bb+D14jjaFU6YhFE17YGT/sHw61HvWFfp+kpCIEW6SItzyRBa3Pqgd5+JQP6zpzs0/qcnNN3t5foHVV7MjjY629sfbbV39T07jX00vcG
+9IM5SaEfbhfovQG9P7i4fkndHGZCBpdcBaIAHJWSMD3UqshjcNMtzJI4RGM3QiOQYvExDNJ7qmF1O6ZhWvAOc97gXTXzZ8bj5UG1PSQk81mMQK9Xj6urAoJ7
+0xXaVaVdJhCYF4UMJSSBebUgUrDg5Ce48MnkV52okuAh5FDb4FxgFiHJBWTkMQ5p7vNUkqTxjIujVQhJoEykiSvJ19mFvDQZZ6Y6RqAll6KEwiDyLDDnIo9C
+FhF9pm6FKJFuQkiUKXWglmPBAxYS95iIJBPjdlHVY0GSrCBcDpZUBQwSyVyYNf9KahlMb5P7azCpahrj6+xhTeOt12AtqeoeT+Q+SdIww/Th89wq5Zld/5/6
+Bp7vwOd6Tc8r6H+n/DnqDr2fQdWYs7bQj95WVqB2pXHI/IxPfZZ6wFN9l4w80Apl8QZFUd6WZmwtXXQSsBn47hQKPcIYVkLRLAsy4sfZ74V8m+rmZVG82ACS
+zfzzZiZ5eC8vlsOsfbzQ20sz0dyetcaDaR+BmUKe9putlAjBRWb+z1GEQyL62f+sny4GCByB9WmuLPol5YlHz1T9SQTeYiHyQvIqtoT5s2gWCdLE0LkZ9Gf6
+vSr50Kp1Vup6T3tbO71Pd/rgfBfhYwZZAS5i3AgBQ3D3MsNkFHNodf7YPSLg4mL2nWanVvZj/9VpRY4v0npAX9Kf6Q9qabM37Lk7jw8ONP1R3YBFZPUf29Hp
+ZQ==
+"""
 
 
-def test_pickles_that_the_first_release_wrote_open_whole():
-    *values, handler_error, outage, odd = pickle.loads(zlib.decompress(base64.b64decode(PICKLED_BY_0_1_0)))
+@pytest.mark.parametrize("pickled", [PICKLED_BY_0_1_0, PICKLED_BY_0_2_0], ids=["0.1.0", "0.2.0"])
+def test_pickles_that_earlier_releases_wrote_open_whole(pickled):
+    *values, handler_error, outage, odd = pickle.loads(zlib.decompress(base64.b64decode(pickled)))
     message = Message.from_dict(STORED_MESSAGE)
     results = [PostResult(message, True), MembershipChange(("t",), 1, 2), Delegation("a", "INVESTIGATE")]
     assert values == [*(model.from_dict(data) for model, data in STORED), *results, AuthorType(9), MessageSource.WEB]

@@ -62,7 +62,9 @@ import sys, threading
 handled = 0
 for moment in range(1, 70):
     client = Client.from_env(timeout=30)
-    sub, lines, marked = client.subscribe("ops", max_queued=2), 0, 0
+    sub = client.subscribe("ops", max_queued=2)
+    lines = 0
+    marked = 0
     def interrupt(frame, event, argument):
         global lines
         lines += event == "line"
@@ -121,9 +123,13 @@ def forked(work):
         sys.exit()  # With exit hooks and garbage collection, as a forked worker has them.
     assert os.waitpid(pid, 0)[1] == 0
 """
+needs_a_child_that_connects = pytest.mark.skipif(
+    sys.platform != "linux", reason="only on Linux can a forked child connect"
+)
 QUIET_FORK = "import warnings; warnings.filterwarnings('ignore', '.*multi-threaded')"
 
 
+@needs_a_child_that_connects
 def test_a_used_client_works_in_forked_children_and_still_in_the_parent(service):
     with script(
         service,
@@ -186,7 +192,9 @@ def test_under_gevent_a_signal_that_strikes_the_reader_reaches_the_application(s
         "    if 'sub' in globals(): signal.raise_signal(signal.SIGTERM)  # The reader asks when it reconnects.",
         "    return os.environ['LAICHAT_TOKEN']",
         "sub = Client.from_env(token=token, timeout=60).subscribe('ops')",
-        "print('ready'), list(sub), sub.close()",
+        "print('ready')",
+        "list(sub)",
+        "sub.close()",
         before=GEVENT,
     ) as child:
         child.line()
@@ -194,6 +202,7 @@ def test_under_gevent_a_signal_that_strikes_the_reader_reaches_the_application(s
         assert child.finish(20) == (status, "", "")
 
 
+@needs_a_child_that_connects
 def test_under_gevent_a_forked_child_of_a_used_client_works_and_exits(service):
     lines = ["client.list_topics()", "for _ in range(3): forked(client.list_topics), forked(lambda: None)"]
     with script(service, FORK, *lines, before=f"{GEVENT}; {QUIET_FORK}") as child:
@@ -226,7 +235,9 @@ def test_ctrl_c_at_any_moment_stays_a_keyboard_interrupt_and_loses_nothing(servi
     source = f"""
 import faulthandler, random
 faulthandler.dump_traceback_later(30, exit=True)
-sub, seen, armed = client.subscribe("ops", max_queued=3), [], False
+sub = client.subscribe("ops", max_queued=3)
+seen = []
+armed = False
 def interrupt(*_):
     if armed: raise KeyboardInterrupt
 signal.signal(signal.SIGALRM, interrupt)
@@ -244,7 +255,9 @@ for round in range(8000):
     except KeyboardInterrupt:
         armed = False
         if round % 10 == 0:  # Another thread must be able to take the lock.
-            (other := threading.Thread(target=sub.stats)).start(), other.join()
+            other = threading.Thread(target=sub.stats)
+            other.start()
+            other.join()
 signal.setitimer(signal.ITIMER_REAL, 0)
 sub.close()
 print(min(set(range(1, {said[-1]} + 2)) - set(seen)))
@@ -282,15 +295,18 @@ def unprotected_jumps(code):
 @pytest.mark.skipif(sys.version_info < (3, 13), reason="older versions check for signals elsewhere")
 def test_ctrl_c_cannot_leave_a_loop_with_a_lock_held():
     found = []
+    locked_blocks = 0
     for path in (ROOT / "laichat_client").glob("_*/*.py"):
         for function in ast.walk(ast.parse(path.read_text("utf-8"))):
             if isinstance(function, ast.FunctionDef):
                 blocks = [node for node in ast.walk(function) if isinstance(node, ast.With)]
                 locked = [block for block in blocks if ast.unparse(block.items[0]).endswith("lock")]
+                locked_blocks += len(locked)
                 constants = compile(ast.Module([function], []), path, "exec").co_consts if locked else ()
                 for code in (one for one in constants if isinstance(one, CodeType)):
                     for line in unprotected_jumps(code):
                         found += [(path.name, line) for block in locked if is_in_loop_of(block, line)]
+    assert locked_blocks > 0
     assert found == []
 
 

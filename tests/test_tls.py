@@ -125,8 +125,10 @@ def test_bad_files_are_refused_when_the_client_is_made(certificates, tmp_path):
 
 
 def self_signed(folder, key, digest):
-    name, now = x509.Name.from_rfc4514_string("CN=localhost"), datetime.datetime.now(datetime.timezone.utc)
-    day, pem = datetime.timedelta(1), serialization.Encoding.PEM
+    name = x509.Name.from_rfc4514_string("CN=localhost")
+    now = datetime.datetime.now(datetime.timezone.utc)
+    day = datetime.timedelta(1)
+    pem = serialization.Encoding.PEM
     certificate = x509.CertificateBuilder(name, name, key.public_key(), 1, now - day, now + day).sign(key, digest)
     private = key.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
     (folder / "server.pem").write_bytes(certificate.public_bytes(pem) + private)
@@ -143,7 +145,8 @@ def self_signed(folder, key, digest):
     ids=["Ed25519", "P-521", "no HTTP/2"],
 )
 def test_a_server_that_grpc_cannot_talk_to_is_explained(tmp_path, key, digest, protocol, cause):
-    context, pem = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), self_signed(tmp_path, key, digest)
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    pem = self_signed(tmp_path, key, digest)
     context.load_cert_chain(pem)
     context.set_alpn_protocols([protocol])
 
@@ -156,4 +159,5 @@ def test_a_server_that_grpc_cannot_talk_to_is_explained(tmp_path, key, digest, p
         in_thread(serve)
         with Client(f"127.0.0.1:{listener.getsockname()[1]}", "token", ca_file=pem, timeout=1) as client:
             pytest.raises(UnavailableError, client.list_topics).match(cause)
-        listener.shutdown(socket.SHUT_RDWR)
+        with suppress(OSError):  # On Linux this wakes the thread. macOS refuses it, and wakes it on close.
+            listener.shutdown(socket.SHUT_RDWR)
