@@ -1,7 +1,6 @@
 """The Python SDK for l-ai-chat."""
 
-from typing import TYPE_CHECKING
-
+from ._agent import Agent, AgentHealth
 from ._client import Client
 from ._subscription import ALL_TOPICS, Delivery, Subscription, SubscriptionGroup, SubscriptionStats
 from ._transport.auth import FileToken, StaticToken, TokenProvider
@@ -28,19 +27,6 @@ from .errors import (
     UnimplementedError,
 )
 from .models import AuthorType, Delegation, MembershipChange, Message, MessageSource, Participant, PostResult, Topic
-
-if TYPE_CHECKING:
-    from ._agent import Agent, AgentHealth
-else:
-
-    def __getattr__(name):
-        # Scripts and web workers never need the agent, so they do not wait for its import.
-        if name not in ("Agent", "AgentHealth"):
-            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        from . import _agent
-
-        return getattr(_agent, name)
-
 
 __version__ = "0.2.0"
 

@@ -17,7 +17,7 @@ from laichat_client import (
     UnauthenticatedError,
     UnavailableError,
 )
-from laichat_client._agent import schedule
+from laichat_client._subscription import intake
 
 from .support.waiting import Child, until
 from .test_agent_running import QUICK, Gate
@@ -108,7 +108,7 @@ def test_nothing_starts_without_a_stream(service, client):
 
 
 def test_a_lane_that_is_full_of_postponed_jobs_survives_a_reconnect(service, client, monkeypatch):
-    monkeypatch.setattr(schedule, "MAX_JOBS", 2)
+    monkeypatch.setattr(intake, "MAX_UNMARKED", 2)
     agent, tried, healthy = Agent(client, ["ops"], workers=2, retry=QUICK), set(), []
     agent.on_message()(lambda d: tried.add(d.message.id) or healthy or outage())
     with agent:
@@ -137,7 +137,7 @@ def test_waiting_jobs_that_another_subscriber_has_done_are_dropped(service, clie
 
 
 def test_a_takeover_is_noticed_although_one_slow_job_leaves_nothing_to_acknowledge(service, monkeypatch, caplog):
-    monkeypatch.setattr(schedule, "MAX_JOBS", 5)
+    monkeypatch.setattr(intake, "MAX_UNMARKED", 5)
     agent = Agent(service.client(), ["ops"], workers=2, max_queued=4)
     agent.on_message("^x")(lambda d: time.sleep(0.1))
     gate = Gate(agent)

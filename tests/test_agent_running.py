@@ -9,7 +9,7 @@ from concurrent import futures
 import pytest
 
 from laichat_client import Agent, AuthorType, Backoff, HandlerError, NotFoundError, SubscriptionReplacedError
-from laichat_client._agent import schedule
+from laichat_client._subscription import intake
 
 from .support.waiting import Child, in_thread, until
 
@@ -40,9 +40,9 @@ def test_one_worker_keeps_the_order_of_the_whole_topic(fake):
     assert gate.runs == [message.sequence for message in said]
 
 
-@pytest.mark.parametrize("room", [1, 10, schedule.MAX_JOBS])
+@pytest.mark.parametrize("room", [1, 10, intake.MAX_UNMARKED])
 def test_conversations_keep_their_order_across_workers_failures_and_reconnects(fake, monkeypatch, room):
-    monkeypatch.setattr(schedule, "MAX_JOBS", room)
+    monkeypatch.setattr(intake, "MAX_UNMARKED", room)
     dice, done, active, failed = random.Random(7), defaultdict(list), set(), set()
     agent = Agent(fake.client(), ["ops"], workers=8, retry=QUICK, reconnect=QUICK)
 
@@ -95,7 +95,7 @@ def test_a_slow_conversation_holds_up_no_other_and_takes_one_worker(fake):
 
 @pytest.mark.parametrize(("jobs", "size"), [(20, 64 << 20), (5000, 88_000)])
 def test_a_full_topic_is_bounded_and_takes_turns_with_the_others(service, client, monkeypatch, jobs, size):
-    monkeypatch.setattr(schedule, "MAX_JOBS", jobs)
+    monkeypatch.setattr(intake, "MAX_UNMARKED", jobs)
     dev = service.add_topic("dev")
     agent = Agent(client, ["ops", "dev"], max_queued=1, max_queued_bytes=size)
     gate = Gate(agent)

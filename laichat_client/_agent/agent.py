@@ -2,25 +2,26 @@
 
 from __future__ import annotations
 
+import asyncio
 import logging
-import os
 import re
-import signal
-import threading
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from collections.abc import Callable, Hashable, Iterable
+from contextlib import AbstractContextManager, suppress
 from typing import Any, TypeAlias, TypeVar
 
 from .._client import Client, service_of, topic_list
-from .._subscription import ALL_TOPICS, AllTopics, Delivery, SubscriptionOptions, SubscriptionStats
+from .._process.event_loop import ApplicationLoop, HandlerLoop
+from .._process.threads import in_thread
+from .._subscription import ALL_TOPICS, AllTopics, Delivery, Position, SubscriptionOptions, SubscriptionStats
 from .._transport import checks
 from .._transport.backoff import Backoff, require_backoff
-from .._transport.checks import TopicLike
+from .._transport.checks import NOT_GIVEN, TopicLike
 from ..errors import NotFoundError
 from ..models import Topic
-from .attempts import FailurePolicy
+from .failures import FailurePolicy
 from .routing import Handlers, Kind, Route, check_handler, compile_pattern
 from .runner import AgentHealth, Runner, Settings
+from .signals import stopping_on_free_signals, stopping_on_signals
 
 log = logging.getLogger("laichat_client.agent")
 
@@ -31,29 +32,29 @@ Pattern: TypeAlias = str | re.Pattern[str]
 Predicate: TypeAlias = Callable[[Delivery], object]
 
 _RETRY = Backoff(initial=0.5, maximum=10.0)
-
-
-class _StoppedWhileStarting(KeyboardInterrupt):
-    pass
+_SIGNAL_CHECK_INTERVAL = 0.2
 
 
 class Agent:
     """Runs handlers for the messages of some topics, and marks each message when its handler returns.
 
-    The first matching handler runs, on a worker thread, or on the process's event loop if it is
+    The first matching handler runs, on a worker thread, or on an event loop if it is
     ``async``. Messages that match none are marked too, and the agent's own reach none. A replay after
     a reconnect starts no second run.
 
     :param topics: The topics to follow, or ``ALL_TOPICS``.
     :param workers: How many handlers may run at once. Messages of one conversation keep their
         order; with one worker, all messages of a topic do.
+    :param order_by: A quick function from a delivery to a hashable key, to replace that order. A topic's
+        messages with the same key are handled in order, and one whose key is ``None`` waits for no other.
     :param attempts: How many times to try a handler that raises. Outages do not count.
     :param retry: The pauses between those attempts.
     :param retry_on: Exception types that mean that something else is down, such as a database. They
         count as an outage: the handler is tried again without limit, and ``on_error`` never sees them.
     :param join: Join each topic's roster once it is subscribed, and leave all other rosters.
     :param drain_timeout: Seconds that stopping waits for running handlers; ``None`` waits indefinitely.
-    :param subscribe_options: Keywords of ``Client.subscribe_many``, except ``timeout``.
+
+    The other keywords are those of ``Client.subscribe``.
     """
 
     client: Client
@@ -65,20 +66,31 @@ class Agent:
         topics: Iterable[TopicLike] | AllTopics,
         *,
         workers: int = 1,
+        order_by: Callable[[Delivery], Hashable] | None = None,
         attempts: int = 3,
         retry: Backoff = _RETRY,
         retry_on: type[Exception] | Iterable[type[Exception]] = (),
         join: bool = False,
         drain_timeout: float | None = None,
-        **subscribe_options: Any,
+        after: Position = NOT_GIVEN,
+        remember_marks: bool = True,
+        max_queued: int = SubscriptionOptions.max_queued,
+        max_queued_bytes: int = SubscriptionOptions.max_queued_bytes,
+        reconnect: Backoff = SubscriptionOptions.reconnect,
+        reconnect_when_replaced: bool = False,
+        probe_interval: float = SubscriptionOptions.probe_interval,
     ) -> None:
         if not isinstance(client, Client):
             raise TypeError(f"client must be a Client, not {type(client).__name__}")
         self.client = client
-        options = SubscriptionOptions(**{"remember_marks": True, **subscribe_options})
+        options = SubscriptionOptions(
+            after, remember_marks, max_queued, max_queued_bytes, reconnect, reconnect_when_replaced, probe_interval
+        )
         options.check_for_group()
-        if not options.remember_marks:
+        if not remember_marks:
             raise ValueError("an agent always remembers its marks, so remember_marks cannot be False")
+        if order_by is not None:
+            checks.function("order_by", order_by, "delivery")
         failures = FailurePolicy(
             checks.integer("attempts", attempts, least=1), require_backoff("retry", retry), _exception_types(retry_on)
         )
@@ -86,13 +98,16 @@ class Agent:
             topic_list(topics),
             options,
             checks.integer("workers", workers, least=1),
+            order_by,
             failures,
             None if drain_timeout is None else checks.seconds("drain_timeout", drain_timeout),
             checks.flag("join", join),
         )
         self._handlers = Handlers()
-        self._runner = self._new_runner()
-        self._stop_next_run = False
+        self._runner: Runner | None = None  # The latest run, which stats() and health() show even after it has ended.
+        self._loop: ApplicationLoop | None = None
+        self._in_use = False
+        self._stop_requested = False
 
     def on_message(
         self,
@@ -154,9 +169,7 @@ class Agent:
         none, the agent stops with ``HandlerError`` and the message stays unacknowledged.
         """
         check_handler("the error handler", handler, "delivery, error")
-        if self._handlers.on_error is not None:
-            raise ValueError("this agent has an on_error handler already")
-        self._handlers.on_error = handler
+        self._handlers.set_on_error(handler)
         return handler
 
     def around(self, hook: Hook) -> Hook:
@@ -166,7 +179,7 @@ class Agent:
         fails the attempt. One that swallows the handler's exception does not turn it into a success.
         """
         checks.function("the hook", hook, "delivery")
-        self._handlers.hooks.append(hook)
+        self._handlers.add_hook(hook)
         return hook
 
     def run(self) -> None:
@@ -175,55 +188,111 @@ class Agent:
         Raises ``HandlerError``, ``SubscriptionReplacedError`` or whatever else ended a subscription,
         after running handlers have finished and the marks are flushed.
         """
-        runner = self._unused_runner()
-        runner.awaited = True
+        runner = self._begin(HandlerLoop, in_background=False)
         try:
-            with _stopping_on_signals(runner):
-                runner.start()
-                runner.wait()
-        except _StoppedWhileStarting:
-            pass
+            with stopping_on_signals(runner):
+                runner.run()
+        finally:
+            self._end()
+
+    async def serve(self) -> None:
+        """Like ``run``, but async handlers run on the caller's event loop, which is never blocked.
+
+        Cancelling it drains the handlers and then raises; cancelling an agent that is stopping abandons
+        them. It takes SIGINT and SIGTERM only if nobody else has, and one signal stops every agent that serves.
+        """
+        runner = self._begin(ApplicationLoop, in_background=False)
+        try:
+            with stopping_on_free_signals(runner):
+                await _outlast_cancellation(runner, runner.run)
+        finally:
+            await self._end_on_loop(runner)
 
     def stop(self) -> None:
         """Start no more handlers, and return at once. Safe in any thread, a handler or a signal handler.
 
         If the agent is not running, its next run returns at once.
         """
-        self._stop_next_run = self._runner.over
-        self._runner.stop()
+        self._stop_requested = True
+        if self._runner and self._in_use:
+            self._runner.stop()
 
     def stats(self) -> dict[str, SubscriptionStats]:
         """Return a snapshot for each topic, by slug; empty before the first run. Any thread may call it."""
-        return self._runner.engine.stats()
+        return self._runner.stats() if self._runner else {}
 
     def health(self) -> AgentHealth:
         """Return a snapshot for probes and metrics, without I/O. Any thread may call it."""
+        if self._runner is None:
+            return AgentHealth(False, False, busy=0, longest_handler=0.0, lag=0.0, processed=0, failed=0)
         return self._runner.health()
 
     def __enter__(self) -> Agent:
         """Run in the background; blocks until every topic is ready."""
-        self._unused_runner().start()
+        runner = self._begin(HandlerLoop, in_background=True)
+        try:
+            runner.start()
+        except BaseException:
+            self._end()
+            raise
         return self
 
     def __exit__(self, *_: object) -> None:
         """Stop, wait, and raise what ``run`` would."""
-        self._runner.stop()
-        self._runner.wait()
+        assert self._runner
+        try:
+            self._runner.stop()
+            self._runner.wait()
+        finally:
+            self._end()
 
-    def _new_runner(self) -> Runner:
-        return Runner(service_of(self.client), self._handlers, self._settings)
+    async def __aenter__(self) -> Agent:
+        """Run in the background, with async handlers on the caller's event loop; returns once every topic is ready."""
+        runner = self._begin(ApplicationLoop, in_background=True)
+        try:
+            await _outlast_cancellation(runner, runner.start)
+        except BaseException:
+            await self.__aexit__()  # A start that was cancelled may have got as far as running handlers.
+            raise
+        return self
 
-    def _unused_runner(self) -> Runner:
-        """The first one exists from the start, so that a ``stop`` that outruns ``run`` is not lost."""
-        if self._runner.over:
-            self._runner = self._new_runner()
-            if self._stop_next_run:
-                self.stop()
-        if self._runner.begun:
+    async def __aexit__(self, *_: object) -> None:
+        """Stop, wait, and raise what ``serve`` would. Cancelling this abandons the handlers."""
+        assert self._runner and self._loop
+        runner = self._runner
+        runner.stop()
+        try:
+            if not self._loop.is_closed():
+                await _outlast_cancellation(runner, runner.wait)
+        finally:
+            await self._end_on_loop(runner)
+
+    def _begin(self, kind_of_loop: type[HandlerLoop], *, in_background: bool) -> Runner:
+        if self._in_use:
             raise RuntimeError("this agent is running already")
+        loop = kind_of_loop()
+        runner = Runner(service_of(self.client), self._handlers, self._settings, loop, in_background=in_background)
+        if isinstance(loop, ApplicationLoop):
+            loop.call_at_end(runner.stop)
+            self._loop = loop
+        self._runner = runner
+        self._in_use = True
+        if self._stop_requested:  # Looked at last, so that a stop that outruns the start is not lost.
+            runner.stop()
         if not self._handlers.routes:
             log.warning("the agent has no handlers, so it marks every message as processed")
-        return self._runner
+        return runner
+
+    def _end(self) -> None:
+        self._stop_requested = False
+        self._in_use = False
+
+    async def _end_on_loop(self, runner: Runner) -> None:
+        assert self._loop
+        runner.stop()
+        self._end()
+        if not self._loop.is_closed():  # Otherwise the garbage collector is ending this coroutine, which cannot wait.
+            await self._loop.release()
 
     def _register(
         self,
@@ -252,7 +321,8 @@ class Agent:
         return register
 
     def _followed_name(self, topic: TopicLike) -> str:
-        names, topics = _names(topic), self._settings.topics
+        names = _names(topic)
+        topics = self._settings.topics
         if topics is ALL_TOPICS:
             return min(names)
         followed = {name for one in topics for name in _names(one)}
@@ -278,28 +348,17 @@ def _names(topic: TopicLike) -> set[str]:
     return {topic.id, topic.slug.lower()} if isinstance(topic, Topic) else {checks.topic_name(topic).lower()}
 
 
-@contextmanager
-def _stopping_on_signals(runner: Runner) -> Iterator[None]:
-    if threading.current_thread() is not threading.main_thread():
-        yield
-        return
-    pid, signalled = os.getpid(), False
-
-    def on_signal(number: int, _: object) -> None:
-        nonlocal signalled
-        if os.getpid() != pid:
-            # A handler forked, and its child must not swallow the signal that is to end it.
-            signal.signal(number, signal.SIG_DFL)
-            signal.raise_signal(number)
-            return
-        again, signalled = signalled, True
-        runner.stop(hurry=again)
-        if not runner.dispatching:
-            raise _StoppedWhileStarting
-
-    previous = {number: signal.signal(number, on_signal) for number in (signal.SIGINT, signal.SIGTERM)}
-    try:
-        yield
-    finally:
-        for number, handler in previous.items():
-            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+async def _outlast_cancellation(runner: Runner, blocking: Callable[[], None]) -> None:
+    """Await a blocking method of the runner. A cancellation stops the agent, and is raised once the method returns."""
+    finished = in_thread(blocking)
+    cancellation = None
+    while not finished.done():
+        try:
+            # Python runs signal handlers only when the main thread wakes, and another thread may have got the signal.
+            await asyncio.wait([finished], timeout=_SIGNAL_CHECK_INTERVAL)
+        except asyncio.CancelledError as error:
+            cancellation = error
+            runner.stop(hurry=runner.is_stopping())
+    finished.result()
+    if cancellation:
+        raise cancellation

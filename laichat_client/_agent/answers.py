@@ -17,35 +17,49 @@ log = logging.getLogger("laichat_client.agent")
 _PAUSE_AFTER_FAILURE = 30.0
 
 
-class Answers:
-    """One topic's backlog shares one walk through History. Any worker may ask."""
+class _Walk:
+    """What one stream's backlog has read of its topic's history."""
 
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
+    def __init__(self, generation: int) -> None:
+        self.generation = generation
+        self.lock = threading.Lock()
         self.answered: set[str] = set()
-        self._read_after = MAX_SEQUENCE
-        self._retry_at = 0.0
+        self.read_after = MAX_SEQUENCE
+        self.retry_at = 0.0
 
-    def covers(self, message: Message) -> bool:
-        """Whether there is nothing more to find out about the message, for now."""
-        return message.sequence >= self._read_after or monotonic() < self._retry_at
 
-    def look_up(self, message: Message, service: Service, scope: Scope, own_id: str) -> None:
+class Answers:
+    """A backlog shares one walk through History. Any worker may ask."""
+
+    def __init__(self, service: Service, own_id: str) -> None:
+        self._service = service
+        self._own_id = own_id
+        self._lock = threading.Lock()
+        self._walks: dict[str, _Walk] = {}
+
+    def has_answer(self, message: Message, generation: int, scope: Scope) -> bool:
+        """In doubt it is ``False``, since running a handler twice is better than losing a question."""
         with self._lock:
-            if not self.covers(message):
-                self._read(message, service, scope, own_id)
+            walk = self._walks.get(message.topic_id)
+            if walk is None or walk.generation < generation:  # Another process may have answered between two streams.
+                walk = _Walk(generation)
+                self._walks[message.topic_id] = walk
+        with walk.lock:
+            if message.sequence < walk.read_after and monotonic() >= walk.retry_at:
+                self._read(walk, message, scope)
+            return message.id in walk.answered
 
-    def _read(self, message: Message, service: Service, scope: Scope, own_id: str) -> None:
+    def _read(self, walk: _Walk, message: Message, scope: Scope) -> None:
         scope.check()  # The agent may have stopped while this worker waited for the lock.
-        before = min(self._read_after + 1, MAX_SEQUENCE)
+        before = min(walk.read_after + 1, MAX_SEQUENCE)
         try:
-            for later in service.history(message.topic_id, lambda: scope, after=message.sequence, before=before):
-                if later.author_id == own_id and later.reply_to_message_id and not later.delegation:
-                    self.answered.add(later.reply_to_message_id)
+            for later in self._service.history(message.topic_id, lambda: scope, after=message.sequence, before=before):
+                if later.author_id == self._own_id and later.reply_to_message_id and not later.delegation:
+                    walk.answered.add(later.reply_to_message_id)
         except ClosedError:
             raise
         except ChatError as error:
             log.warning("cannot tell which messages are answered, so their handlers run again: %s", error)
-            self._retry_at = monotonic() + _PAUSE_AFTER_FAILURE
+            walk.retry_at = monotonic() + _PAUSE_AFTER_FAILURE
         else:
-            self._read_after = message.sequence
+            walk.read_after = message.sequence

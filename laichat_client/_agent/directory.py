@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from .._calls.service import Service
 from .._process.clock import monotonic
-from .._transport.scope import Interrupt
+from .._transport.scope import Interrupt, Scope
 from ..errors import ChatError, NotFoundError
 from ..models import Message
 from . import mentions
@@ -20,7 +20,7 @@ log = logging.getLogger("laichat_client.agent")
 
 REMEMBERED = 10_000
 LOOP_LIMIT = 50
-_NAME_LOOKUP_SPACING = 0.1
+_NAME_LOOKUP_SPACING = 0.1  # A flood of mentions must not become a flood of calls.
 
 
 class Parent(NamedTuple):
@@ -32,10 +32,10 @@ class Directory:
     """Any thread may use it. A lookup that fails raises, so that no message is misrouted."""
 
     def __init__(self, service: Service, interrupt: Interrupt) -> None:
-        self._interrupt = interrupt
         self._service = service
+        self._interrupt = interrupt
         self._names_read_at = monotonic()
-        self._me = service.me(service.transport.scope(interrupt=self._interrupt))
+        self._me = service.me(self._scope())
         self.author_id = self._me.author_id
         self._names_failure: ChatError | None = None
         self._names_failed_at = 0.0
@@ -43,6 +43,15 @@ class Directory:
         self._parents: OrderedDict[str, Parent] = OrderedDict()
         self._agent_exchanges: OrderedDict[str, int] = OrderedDict()
         self._lock = threading.Lock()
+
+    def _scope(self) -> Scope:
+        """Lookups wait out no outage, or messages that need one would take every worker."""
+        return self._service.transport.scope(interrupt=self._interrupt)
+
+    def is_task(self, message: Message) -> bool:
+        """Whether the message is delegated to this agent."""
+        delegation = message.delegation
+        return delegation is not None and delegation.target_author_id == self.author_id
 
     def is_mentioned(self, message: Message, arrived_at: float) -> bool:
         text = mentions.prose(message.content)
@@ -64,9 +73,10 @@ class Directory:
         time.sleep(max(self._names_read_at + _NAME_LOOKUP_SPACING - monotonic(), 0))
         asked_at = monotonic()
         try:
-            self._me = self._service.me(self._service.transport.scope(interrupt=self._interrupt))
+            self._me = self._service.me(self._scope())
         except ChatError as error:
-            self._names_failure, self._names_failed_at = error, monotonic()
+            self._names_failure = error
+            self._names_failed_at = monotonic()
             raise
         self._names_read_at = asked_at
 
@@ -81,7 +91,7 @@ class Directory:
 
     def fetch(self, message_id: str) -> Message:
         """Ask the service for a message. A stop interrupts the call."""
-        return self._service.get_message(message_id, self._service.transport.scope(interrupt=self._interrupt))
+        return self._service.get_message(message_id, self._scope())
 
     def own_parent(self, message: Message) -> Parent | None:
         """Return the message's parent, if the agent wrote it."""
@@ -110,7 +120,8 @@ class Directory:
             return
         root = message.root_message_id
         with self._lock:
-            count = self._agent_exchanges[root] = self._agent_exchanges.pop(root, 0) + 1
+            count = self._agent_exchanges.pop(root, 0) + 1
+            self._agent_exchanges[root] = count  # At the end, so that idle conversations are forgotten first.
             if len(self._agent_exchanges) > REMEMBERED:
                 self._agent_exchanges.popitem(last=False)
         if count == LOOP_LIMIT:

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import enum
+import logging
 import re
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from types import FunctionType
 from typing import Any
 
 from .._process import event_loop
@@ -16,6 +18,8 @@ from .._transport import checks
 from ..models import AuthorType, Message
 from .directory import Directory
 from .schedule import Job
+
+log = logging.getLogger("laichat_client.agent")
 
 
 class Kind(enum.Enum):
@@ -37,28 +41,12 @@ class Route:
     reply_to_me: bool = False
     include_agents: bool = True
 
-    def passes_filters(self, job: Job, directory: Directory) -> bool:
-        """Check all but ``when``. Filters that may cost a call come last."""
-        message = job.delivery.message
-        if not self.include_agents and message.author_type is AuthorType.AGENT:
-            return False
-        if self.topic and self.topic not in job.lane.names:
-            return False
-        if self.max_age is not None and message.age - (monotonic() - job.arrived_at) > self.max_age:
-            return False
-        if self.pattern and not self.pattern.search(message.content):
-            return False
-        if self.kind is not Kind.MESSAGE and not self._is_of_kind(message, directory):
-            return False
-        if self.mentioned and not directory.is_mentioned(message, job.admitted_at):
-            return False
-        return not self.reply_to_me or directory.own_parent(message) is not None
+    def shadows(self, later: Route) -> bool:
+        """Whether this route has the same filters as a later one, and so takes all its messages."""
+        return self._filters() == later._filters() and (self.when is None or _is_same_function(self.when, later.when))
 
-    def _is_of_kind(self, message: Message, directory: Directory) -> bool:
-        if self.kind is Kind.DELEGATION:
-            return message.delegation is not None and message.delegation.target_author_id == directory.author_id
-        parent = directory.own_parent(message) if message.author_type is AuthorType.AGENT else None
-        return parent is not None and parent.delegated_to == message.author_id
+    def _filters(self) -> tuple[object, ...]:
+        return self.kind, self.topic, self.pattern, self.max_age, self.mentioned, self.reply_to_me, self.include_agents
 
 
 class Handlers:
@@ -67,11 +55,30 @@ class Handlers:
         self.hooks: list[Callable[[Delivery], AbstractContextManager[object]]] = []
         self.on_error: Callable[[Delivery, Exception], object] | None = None
         self.needs_parents = False
+        """Whether some filter asks who wrote a message's parent."""
+        self._warned_of_clock = False
 
     def add(self, route: Route) -> None:
+        for earlier in self.routes:
+            if earlier.handler is not route.handler and earlier.shadows(route):
+                log.warning(
+                    "the handler %s can never run: %s was registered before it with the same filters; "
+                    "to replace a handler, make a new Agent",
+                    _name(route.handler),
+                    _name(earlier.handler),
+                )
+                break
         self.routes.append(route)
         hears_agents = route.include_agents and route.kind is not Kind.DELEGATION
         self.needs_parents |= route.reply_to_me or hears_agents
+
+    def set_on_error(self, handler: Callable[[Delivery, Exception], object]) -> None:
+        if self.on_error is not None:
+            raise ValueError("this agent has an on_error handler already")
+        self.on_error = handler
+
+    def add_hook(self, hook: Callable[[Delivery], AbstractContextManager[object]]) -> None:
+        self.hooks.append(hook)
 
     def candidates(self, job: Job, directory: Directory) -> Iterator[Route]:
         """Yield the routes whose filters pass, apart from ``when``, in the order of registration."""
@@ -79,13 +86,61 @@ class Handlers:
         author_type = message.author_type
         if author_type is AuthorType.HUMAN:
             directory.person_spoke(message)
-        elif message.author_id == directory.author_id:
-            return
         for route in self.routes:
-            if route.passes_filters(job, directory):
+            if self._passes_filters(route, job, directory):
                 if author_type is AuthorType.AGENT and route.kind is Kind.MESSAGE and directory.is_runaway(message):
                     continue
                 yield route
+
+    def _passes_filters(self, route: Route, job: Job, directory: Directory) -> bool:
+        """Filters that may cost a call come last."""
+        delivery = job.delivery
+        message = delivery.message
+        if not route.include_agents and message.author_type is AuthorType.AGENT:
+            return False
+        if route.topic and route.topic not in (delivery.topic.id, delivery.topic.slug.lower()):
+            return False
+        if route.pattern and not route.pattern.search(message.content):
+            return False
+        if route.max_age is not None and self._is_too_old(job, route.max_age):
+            return False
+        if route.kind is Kind.DELEGATION and not job.latest.is_task:
+            return False
+        if route.kind is Kind.DELEGATION_REPLY and not _answers_own_task(message, directory):
+            return False
+        if route.mentioned and not directory.is_mentioned(message, job.latest.taken_at):
+            return False
+        return not route.reply_to_me or directory.own_parent(message) is not None
+
+    def _is_too_old(self, job: Job, max_age: float) -> bool:
+        age_on_arrival = job.delivery.message.age - (monotonic() - job.arrived_at)
+        if age_on_arrival <= max_age:
+            return False
+        if not job.delivery.replay and not self._warned_of_clock:
+            self._warned_of_clock = True
+            log.warning(
+                "max_age=%g skips live messages: one was %.0f s old on arrival; check this machine's clock",
+                max_age,
+                age_on_arrival,
+            )
+        return True
+
+
+def _answers_own_task(message: Message, directory: Directory) -> bool:
+    parent = directory.own_parent(message) if message.author_type is AuthorType.AGENT else None
+    return parent is not None and parent.delegated_to == message.author_id
+
+
+def _is_same_function(first: object, second: object) -> bool:
+    """Running a notebook's cell again makes a new function from the same code."""
+    if not isinstance(first, FunctionType) or not isinstance(second, FunctionType):
+        return first is second
+    has_state = first.__closure__ or first.__defaults__ or first.__kwdefaults__
+    return first is second or (first.__code__ == second.__code__ and not has_state)
+
+
+def _name(function: object) -> str:
+    return getattr(function, "__name__", repr(function))
 
 
 def check_handler(name: str, function: Callable[..., Any], parameters: str) -> None:

@@ -1,46 +1,41 @@
-"""The threads of one run of an agent.
+"""One run of an agent, from subscribing to closing.
 
-    subscription --> dispatcher --> schedule --> workers --> marks
+    Intake --> dispatcher thread --> schedule --> workers --> marks
 
-One subscription serves all topics, and its lock guards the schedule too. Handlers run without it.
+Whatever stops the agent stops its intake. The dispatcher then drains the workers, and closes the intake.
 """
 
 from __future__ import annotations
 
 import contextlib
 import contextvars
+import enum
 import logging
-import queue
 import threading
-import time
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
 from typing import Any
 
 from .._calls.attempt import stopping
-from .._calls.replies import Pause
 from .._calls.service import Service
-from .._client import open_engine
-from .._process import event_loop
 from .._process.clock import monotonic
-from .._process.signals import Condition
-from .._proto import chat_pb2 as pb
-from .._proto import rpc
-from .._subscription import ALL_TOPICS, AllTopics, Engine, SubscriptionOptions, close_all
+from .._process.event_loop import HandlerLoop
+from .._process.signals import Condition, reentrant_lock
+from .._subscription import ALL_TOPICS, AllTopics, Delivery, Intake, SubscriptionOptions, SubscriptionStats
 from .._transport.checks import TopicLike
-from .._transport.scope import Interrupt, sleep_until
-from ..errors import ChatError, ClosedError, HandlerError, RpcError
-from .attempts import Attempts, FailurePolicy
+from .._transport.scope import FOREVER, Scope
+from ..errors import ChatError, ClosedError, HandlerError
+from .attempts import Attempts
 from .directory import Directory
+from .failures import FailurePolicy
+from .ordering import line_key
 from .routing import Handlers
-from .running import Attempt
-from .schedule import Job, Schedule
+from .schedule import Arrival
+from .workers import Workers
 
 log = logging.getLogger("laichat_client.agent")
 
 _JOIN_INTERVAL = 0.25
-_CANCEL_GRACE = 0.5
-_LOCK_POLL_INTERVAL = 0.0005
 
 
 @dataclass(frozen=True)
@@ -52,7 +47,7 @@ class AgentHealth:
     connected: bool
     """Whether it is taking messages from every topic."""
     busy: int
-    """How many handlers are at work."""
+    """How many handlers have started and not finished. Those that wait in ``ask`` can take it past ``workers``."""
     longest_handler: float
     """Seconds that the slowest of those has worked, not counting its waits inside the SDK."""
     lag: float
@@ -72,248 +67,190 @@ class Settings:
     topics: list[TopicLike] | AllTopics
     options: SubscriptionOptions
     workers: int
+    order_by: Callable[[Delivery], Hashable] | None
     failures: FailurePolicy
     drain_timeout: float | None
     join: bool
 
 
+class Phase(enum.Enum):
+    STARTING = enum.auto()
+    RUNNING = enum.auto()
+    """It lasts until the handlers are drained and the marks are flushed."""
+    FINISHED = enum.auto()
+
+
 class Runner:
-    def __init__(self, service: Service, handlers: Handlers, settings: Settings) -> None:
-        half = max(settings.options.max_queued_bytes // 2, 1)  # The inbox and the schedule share the bound.
-        self.engine = Engine(service, replace(settings.options, max_queued_bytes=half))
-        self.begun = self.dispatching = self.awaited = self.over = False
+    def __init__(
+        self, service: Service, handlers: Handlers, settings: Settings, loop: HandlerLoop, *, in_background: bool
+    ) -> None:
+        self.phase = Phase.STARTING
         self._service = service
         self._handlers = handlers
         self._settings = settings
-        self._lock = self.engine.lock
-        self._work = Condition(self._lock)
+        self._loop = loop
+        self._in_background = in_background
+        self._intake = Intake(service, settings.options)
+        self._lock = reentrant_lock()  # Re-entrant, since a signal handler may stop the agent.
         self._changed = Condition(self._lock)
-        self._schedule = Schedule(half, serial=settings.workers == 1)
-        self._at_work: set[Attempt] = set()
-        self._processed = self._failed = self._unmarked = self._idle_workers = 0
-        self._stopping = self._hurrying = self._drained = False
+        self._workers: Workers | None = None
+        self._hurrying = False
         self._failure: BaseException | None = None
 
     def start(self) -> None:
-        """Subscribe to every topic, and only then let handlers run."""
-        self.begun, settings = True, self._settings
-        context = contextvars.copy_context()
+        """Subscribe to every topic, and only then let handlers run. After a stop it returns quietly."""
         try:
-            if self._stopping:
-                raise ClosedError("the agent was stopped before it started")
-            directory = Directory(self._service, self._require_running)
-            open_engine(self.engine, settings.topics)
-            joined = self._join(set()) if settings.join else set()
-            self.dispatching = True
-            attempts = Attempts(self._handlers, settings.failures, self._service, directory)
-            for number in range(settings.workers):
-                _start_thread(f"worker-{number}", self._serve, attempts, context)
-            if settings.join and settings.topics is ALL_TOPICS:
-                _start_thread("joiner", self._join_new_topics, joined)
-            _start_thread("dispatcher", self._supervise, directory, context)
+            self._start()
         except BaseException as error:
-            stopped = self._stopping and isinstance(error, ClosedError)
+            was_stopped = self.is_stopping() and isinstance(error, ClosedError) and not self._service.transport.closed
             self.stop()
-            self._close()
-            self._drained = True
-            if not stopped:
-                self.over = True
+            self._finish()
+            if not was_stopped:
                 raise
 
-    def stop(self, failure: BaseException | None = None, *, hurry: bool = False) -> None:
+    def run(self) -> None:
+        self.start()
+        self.wait()
+
+    def stop(self, *, hurry: bool = False) -> None:
         """Start nothing new; with ``hurry``, give up on running handlers too. Safe in a signal handler."""
+        self._intake.stop()
         with self._lock:
-            if failure is None and not self._stopping:  # The dispatcher may not have seen a takeover yet.
-                failure = self.engine.driver.failure
-            self._failure = failure if self._failure is None else self._failure
-            self._stopping = True
             self._hurrying |= hurry
-            self.engine.driver.stop()
-            self._work.notify_all()
             self._changed.notify_all()
+            if self._workers:
+                self._workers.notice_stop()
+
+    def is_stopping(self) -> bool:
+        return self._intake.is_stopped()
 
     def wait(self) -> None:
         """Block until the run has ended, and raise what ended it."""
         try:
             with self._lock:
-                self._changed.wait_until(lambda: self._drained or self._hurrying)
+                self._changed.wait_until(lambda: self.phase is Phase.FINISHED or self._hurrying)
         finally:
-            self.stop(hurry=not self._drained)
-            self._abandon_handlers()
-            self._close()
-            self.over = True
+            if self.phase is not Phase.FINISHED:  # The dispatcher may be held up, by a slow flush for one.
+                self.stop(hurry=True)
+                self._finish()
         if self._failure is not None:
             raise self._failure
 
+    def stats(self) -> dict[str, SubscriptionStats]:
+        return self._intake.stats()
+
     def health(self) -> AgentHealth:
-        stats = self.engine.stats().values()
-        connected = all(topic.connected for topic in stats)
-        with self._lock:
-            return AgentHealth(
-                running=self.begun and not self._drained and not self.over,
-                connected=self.dispatching and not self.is_stopping() and connected,
-                busy=len(self._at_work),
-                longest_handler=max((attempt.working_time() for attempt in self._at_work), default=0.0),
-                lag=max((topic.lag for topic in stats), default=0.0),
-                processed=self._processed,
-                failed=self._failed,
-            )
+        topics = self.stats().values()
+        workers = self._workers
+        working_times = workers.working_times() if workers else []
+        is_taking_messages = self.phase is Phase.RUNNING and not self.is_stopping()
+        return AgentHealth(
+            running=self.phase is not Phase.FINISHED,
+            connected=is_taking_messages and all(topic.connected for topic in topics),
+            busy=len(working_times),
+            longest_handler=max(working_times, default=0.0),
+            lag=max((topic.lag for topic in topics), default=0.0),
+            processed=workers.processed if workers else 0,
+            failed=workers.failed if workers else 0,
+        )
 
-    def is_stopping(self) -> bool:
-        return self.engine.driver.stopped  # A takeover or a closed client stops the subscription first.
-
-    def is_on_handlers_loop(self) -> bool:
-        return event_loop.is_current()
-
-    def asking(self, attempt: object, deadline: float, interrupt: Interrupt) -> contextlib.nullcontext[Pause]:
-        return contextlib.nullcontext(lambda until: sleep_until(until, interrupt))
+    def _start(self) -> None:
+        service = self._service
+        settings = self._settings
+        self._require_running()
+        directory = Directory(service, self._require_running)
+        self._intake.open(settings.topics)
+        joined = self._join(set(), service.transport.scope(interrupt=self._require_running)) if settings.join else set()
+        attempts = Attempts(self._handlers, settings.failures, service, self._intake, directory, self._loop)
+        workers = Workers(settings.workers, self._lock, service, self._intake, attempts, self._loop, self._fail)
+        self._workers = workers
+        self.phase = Phase.RUNNING
+        workers.start()
+        if settings.join and settings.topics is ALL_TOPICS:
+            _start_thread("joiner", lambda: self._join_new_topics(joined))
+        _start_thread("dispatcher", lambda: self._supervise(workers, directory))
 
     def _require_running(self) -> None:
         self._service.transport.require_open()
         if self.is_stopping():
             raise stopping()
 
-    def _close(self) -> None:
-        close_all([self.engine], interrupted=self._hurrying)
+    def _fail(self, failure: BaseException) -> None:
+        with self._lock:
+            if self._failure is None:
+                self._failure = failure
+        self.stop()
 
-    # Memberships
-
-    def _join(self, joined: set[str]) -> set[str]:
-        """Others may name the agent only on topics that are ready, or a task could fall before its first cursor."""
-        ready = {feed.topic.id for feed in list(self.engine.driver.feeds) if feed.ledger.generation}
-        if ready != joined:
-            request = pb.SyncMyTopicMembershipsRequest(topic_ids=sorted(ready))
-            self._service.transport.call(rpc.SyncMyTopicMemberships, request, self._service.transport.scope())
-        return ready
-
-    def _join_new_topics(self, joined: set[str]) -> None:
-        policy = self._service.transport.retry_policy()
-        while True:
+    def _finish(self) -> None:
+        try:
+            if self._workers:
+                self._workers.abandon()
+            self._intake.close(self._hurrying)
+        finally:
             with self._lock:
-                if self._changed.wait_until(self.is_stopping, monotonic() + _JOIN_INTERVAL):
-                    return
-            try:
-                joined = self._join(joined)
-                policy.token_accepted()
-            except ChatError as error:
-                if not policy.should_retry(error, monotonic()) and not self.is_stopping():
-                    self.stop(error)
+                self.phase = Phase.FINISHED
+                self._changed.notify_all()
 
     # The dispatcher thread
 
-    def _supervise(self, directory: Directory, context: contextvars.Context) -> None:
+    def _supervise(self, workers: Workers, directory: Directory) -> None:
         try:
-            while context.copy().run(self.engine.attend):  # This can run an after= function.
-                with self._lock:
-                    self._dispatch(directory)
+            while taken := self._intake.take():
+                self._dispatch(workers, directory, *taken)
             self.stop()
         except BaseException as failure:
-            self.stop(failure)
+            self._fail(failure)
         try:
-            if self._failure is not None and not self.awaited and not isinstance(self._failure, HandlerError):
-                log.error("the agent is stopping: %s", self._failure)  # It may be long until `with agent` is left.
-            self._drain()
+            self._drain(workers)
         finally:
-            with self._lock:
-                self._drained = True
-                self._changed.notify_all()
+            self._finish()
 
-    def _dispatch(self, directory: Directory) -> None:
-        """Move deliveries to the schedule until the inbox is halted. The lock must be held."""
-        engine, schedule = self.engine, self._schedule
-        while True:
-            try:
-                delivery = engine.inbox.get()
-            except queue.Empty:
-                return
-            except RpcError as error:
-                engine.fail(error)
-                return
-            if self._handlers.needs_parents:
-                directory.remember(delivery.message)
-            had_work = bool(schedule.turns)
-            lane = schedule.admit(delivery, monotonic())
-            if schedule.is_full(lane):
-                lane.full_since = lane.full_since or monotonic()
-                engine.hold(lane.feed, True)
-            if not had_work and schedule.turns:
-                self._work.notify()
+    def _dispatch(self, workers: Workers, directory: Directory, delivery: Delivery, arrived_at: float) -> None:
+        message = delivery.message
+        if self._handlers.needs_parents:
+            directory.remember(message)
+        if message.author_id == directory.author_id:
+            workers.pass_over(delivery)
+            return
+        key = line_key(delivery, self._settings.order_by, self._settings.workers)
+        generation = self._intake.generation(delivery)
+        workers.admit(Arrival(delivery, generation, arrived_at, monotonic(), key, directory.is_task(message)))
 
-    def _drain(self) -> None:
+    def _drain(self, workers: Workers) -> None:
+        # A HandlerError has been logged already, and run() raises the others soon enough.
+        if self._in_background and self._failure is not None and not isinstance(self._failure, HandlerError):
+            log.error("the agent is stopping: %s", self._failure)
         timeout = self._settings.drain_timeout
-        with self._lock:
-            deadline = None if timeout is None else monotonic() + timeout
-            self._changed.wait_until(lambda: not self._at_work or self._hurrying, deadline)
-            abandoned = len(self._at_work) + self._unmarked
-        if abandoned:
+        unfinished = workers.drain(lambda: self._hurrying, None if timeout is None else monotonic() + timeout)
+        if unfinished:
             log.warning(
-                "stopped with %d messages unfinished or unacknowledged; they will be delivered again", abandoned
+                "stopped with %d messages unfinished or unacknowledged; they will be delivered again", unfinished
             )
-        self._abandon_handlers()
-        self._close()
 
-    def _abandon_handlers(self) -> None:
-        """Cancel the async handlers, and give them a moment to clean up. A thread cannot be cancelled."""
+    # Memberships
+
+    def _join(self, joined: set[str], scope: Scope) -> set[str]:
+        """Others may name the agent only on topics that are ready, or a task could fall before its first cursor."""
+        ready = self._intake.ready_topic_ids()
+        if ready != joined:
+            self._service.sync_memberships(sorted(ready), scope)
+        return ready
+
+    def _join_new_topics(self, joined: set[str]) -> None:
+        scope = Scope(FOREVER, self._require_running, patient=True, grace=FOREVER)
+        try:
+            with contextlib.suppress(ClosedError):
+                while not self._stops_within(_JOIN_INTERVAL):
+                    joined = self._join(joined, scope)
+        except ChatError as error:
+            self._fail(error)
+
+    def _stops_within(self, seconds: float) -> bool:
         with self._lock:
-            cancelled = set(filter(Attempt.cancel, self._at_work))
-            self._changed.wait_until(lambda: not cancelled & self._at_work, monotonic() + _CANCEL_GRACE)
-
-    # The worker threads
-
-    def _serve(self, attempts: Attempts, context: contextvars.Context) -> None:
-        with self._lock:
-            work = self._next_job()
-        while work:
-            job, attempt = work
-            try:
-                pause = context.copy().run(attempts.make, job, attempt)
-            except Exception as failure:  # HandlerError, or logging has failed.
-                if self.engine.lock is not self._lock:  # This is a child that the handler forked.
-                    raise
-                self.stop(failure)
-                pause = 0.0
-            # A thread that blocks on a lock gets it before it gets the GIL, and every other worker then
-            # queues behind it, for each message. Polling avoids that convoy.
-            while not self._lock.acquire(blocking=False):
-                time.sleep(_LOCK_POLL_INTERVAL)
-            try:
-                self._settle(job, attempt, pause)
-                work = self._next_job()
-            finally:
-                self._lock.release()
-
-    def _next_job(self) -> tuple[Job, Attempt] | None:
-        schedule, driver = self._schedule, self.engine.driver
-        while not driver.stopped:
-            now = monotonic()
-            next_attempt_in = schedule.release_due(now)
-            if job := schedule.start():
-                # Another worker takes the next job, or else watches the postponed ones.
-                if self._idle_workers and (schedule.turns or next_attempt_in is not None):
-                    self._work.notify()
-                attempt = Attempt(self._service, self, job.id, "error" if job.error is not None else "reply")
-                self._at_work.add(attempt)
-                return job, attempt
-            self._idle_workers += 1
-            self._work.wait(next_attempt_in)
-            self._idle_workers -= 1
-        return None
-
-    def _settle(self, job: Job, attempt: Attempt, pause: float | None) -> None:
-        self._at_work.remove(attempt)
-        attempt.end()
-        self._failed += attempt.failed
-        if pause is None:
-            self._processed += 1
-            self._unmarked += not self.engine.mark(job.delivery)
-            self._schedule.finish(job)
-            if job.lane.feed.held and not self._schedule.is_full(job.lane):
-                self.engine.hold(job.lane.feed, False)
-        else:
-            self._schedule.postpone(job, monotonic() + pause)
-        if self._stopping:
-            self._changed.notify_all()
+            return self._changed.wait_until(self.is_stopping, monotonic() + seconds)
 
 
-def _start_thread(name: str, target: Callable[..., None], *args: object) -> None:
-    threading.Thread(target=target, args=args, name=f"laichat-{name}", daemon=True).start()
+def _start_thread(name: str, target: Callable[[], None]) -> None:
+    """The thread gets the starter's context variables, for the application's ``after`` and ``order_by``."""
+    context = contextvars.copy_context()
+    threading.Thread(target=context.run, args=[target], name=f"laichat-{name}", daemon=True).start()

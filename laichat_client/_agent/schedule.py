@@ -1,174 +1,273 @@
-"""Which delivery may run now. No threads or I/O; the runner calls it with the lock held.
+"""Which job may run now. No threads, I/O or clock; the workers call it with the agent's lock held.
 
-A conversation's jobs wait in a line, and only the first of each line can run. Among those the
-oldest goes first, which lets the cursor advance, and the topics take turns.
+Order. Jobs with the same key wait in a **line**, and only the first of a line can start. Among those the
+oldest goes first, which lets the cursor advance, and the topics alternate.
 
-A job outlives its stream only if it has started. When its message is replayed, it adopts the new
-delivery instead of running again. Jobs that had not started are dropped, and return with the replay.
-Finished jobs need no record here, because the subscription remembers its marks.
+Replays. A message has one job, which adopts each replay. A job starts only while its delivery is pending,
+since without a stream the topic may have a new owner. Until the replay it is **parked**, and so is the line
+behind it. If the new stream passes it by, a rival has finished it or a restore has removed it, and it is dropped.
+
+Lending. Each job at work holds a **place**, and there are as many places as workers. A job that waits in
+``ask`` lends its place to tasks that are delegated to this agent, and those pass it in line. Two rules hold:
+
+- In each place and each line, one job at most is working. Only an ``ask`` that has timed out breaks this.
+- A task lends only to deeper tasks. Otherwise a whole backlog could open at once. Every task that is
+  waited for is deeper than its asker, so the deepest one can always run.
 """
 
 from __future__ import annotations
 
+import enum
 import heapq
 import itertools
 from collections import OrderedDict, deque
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import NamedTuple
 
-from .._subscription import Delivery, Feed, origin_of, size_of
-from .answers import Answers
+from .._subscription import Delivery
+from .progress import Progress
 
-if TYPE_CHECKING:
-    from .outages import OutageJudge
-    from .routing import Route
 
-MAX_JOBS = 5000
-"""The most unfinished messages of one topic."""
-_JOB_OVERHEAD = 1000  # Bytes of Python objects, which outweigh a small message.
+class Arrival(NamedTuple):
+    """A delivery, and what the schedule needs to know about it."""
+
+    delivery: Delivery
+    generation: int
+    arrived_at: float
+    """For ``max_age``: when it would have been taken, but for flow control."""
+    taken_at: float
+    key: Hashable
+    is_task: bool
+
+
+class _State(enum.Enum):
+    QUEUED = enum.auto()
+    STARTED = enum.auto()
+    POSTPONED = enum.auto()
+    REMOVED = enum.auto()
 
 
 @dataclass(slots=True, eq=False, repr=False)
 class Job:
-    lane: Lane
-    delivery: Delivery
+    """A message that is not processed yet."""
+
     id: str
-    order: int
-    size: int
-    conversation: str
-    admitted_at: float
+    latest: Arrival
     arrived_at: float
-    """For ``max_age``: when it would have been admitted, but for a full schedule or a reconnect."""
-    started: bool = False
-    has_run: bool = False
-    route: Route | None = None
-    failures: int = 0
-    outages: int = 0
-    judge: OutageJudge | None = None
-    error: Exception | None = None
-    """What the last attempt raised, once the job has passed to ``on_error``."""
+    """When the message first arrived, so that a reconnect does not make it too old for ``max_age``."""
+    order: int
+    lane: _Lane
+    line: _Line
+    progress: Progress = field(default_factory=Progress)
+    state: _State = _State.QUEUED
+    passed_by: bool = False
+    """A new stream has gone past it while it was running."""
+    place: list[Job] = field(default_factory=list)
+    """While it is started: the jobs that share its place, itself included."""
+    asks: dict[object, bool] = field(default_factory=dict)
+    """Its calls of ``ask``, each with whether it has finished waiting and wants the place back."""
+
+    @property
+    def delivery(self) -> Delivery:
+        return self.latest.delivery
+
+    def lends_to(self, task: Job) -> bool:
+        is_deeper = task.delivery.message.reply_depth > self.delivery.message.reply_depth
+        return bool(self.asks) and not any(self.asks.values()) and (is_deeper or not self.latest.is_task)
+
+
+@dataclass(slots=True, eq=False, repr=False)
+class _Line:
+    key: Hashable
+    jobs: deque[Job] = field(default_factory=deque)
+    started: list[Job] = field(default_factory=list)
 
 
 @dataclass(eq=False, repr=False)
-class Lane:
-    """The unfinished work of one topic."""
+class _Lane:
+    """The jobs of one topic."""
 
-    feed: Feed
-    names: frozenset[str]
-    generation: int = 0
-    size: int = 0
-    jobs: dict[str, Job] = field(default_factory=dict)
-    lines: dict[str, deque[Job]] = field(default_factory=dict)
-    runnable: list[tuple[int, Job]] = field(default_factory=list)
-    first_arrivals: dict[str, float] = field(default_factory=dict)
-    """When dropped jobs arrived, so that a reconnect does not make them too old for ``max_age``."""
-    full_since: float | None = None
-    """When its messages began to wait outside the schedule."""
-    caught_up: bool = True
-    """Whether its latest message left room, and none waiting."""
-    answers: Answers = field(default_factory=Answers)
-
-    @property
-    def is_live(self) -> bool:
-        """Without a stream nothing starts, since the topic may have a new owner."""
-        return self.generation == self.feed.ledger.live
+    jobs: OrderedDict[str, Job] = field(default_factory=OrderedDict)
+    """By message id, in the order of their latest deliveries."""
+    lines: dict[Hashable, _Line] = field(default_factory=dict)
+    ready: list[tuple[int, Job]] = field(default_factory=list)
+    """A heap of the first jobs of lines. Each is checked again when it comes out."""
 
 
 class Schedule:
-    def __init__(self, max_bytes: int, *, serial: bool) -> None:
-        """``serial`` treats each topic as one conversation."""
-        self._max_bytes = max_bytes
-        self._serial = serial
-        self._size = 0
-        self._lanes: dict[Feed, Lane] = {}
-        self.turns: OrderedDict[Lane, None] = OrderedDict()
-        """The topics that may have a job to start."""
+    def __init__(self, places: int, is_pending: Callable[[Delivery], bool]) -> None:
+        self._free_places = places
+        self._is_pending = is_pending
+        self._lanes: dict[str, _Lane] = {}
+        self._ready_lanes: OrderedDict[_Lane, None] = OrderedDict()
         self._postponed: list[tuple[float, int, Job]] = []
+        self._queued_tasks: dict[Job, None] = {}
+        self._askers: dict[Job, None] = {}
         self._order = itertools.count()
 
-    def admit(self, delivery: Delivery, now: float) -> Lane:
-        origin, message = origin_of(delivery), delivery.message
-        lane = self._lanes.get(origin.feed)
-        if lane is None:
-            topic = delivery.topic
-            lane = self._lanes[origin.feed] = Lane(origin.feed, frozenset((topic.id, topic.slug.lower())))
-        if lane.generation != origin.generation:
-            self._begin_generation(lane, origin.generation)
-        message_id = message.id
-        if job := lane.jobs.get(message_id):
-            job.delivery = delivery
-            return lane
-        conversation = "" if self._serial else message.root_message_id or message_id
-        size = size_of(delivery) + _JOB_OVERHEAD
-        arrived_at = lane.first_arrivals.pop(message_id, lane.full_since or now)
-        job = Job(lane, delivery, message_id, next(self._order), size, conversation, now, arrived_at)
-        if not lane.jobs and not lane.feed.frames:
-            lane.full_since = None
-        lane.jobs[message_id] = job
-        lane.size += size
-        self._size += size
-        lane.caught_up = not lane.feed.frames and not self.is_full(lane)
-        if line := lane.lines.get(conversation):
-            line.append(job)
+    @property
+    def may_start(self) -> bool:
+        """Whether it is worth waking a worker."""
+        return bool((self._ready_lanes and self._free_places) or (self._askers and self._queued_tasks))
+
+    @property
+    def next_due(self) -> float | None:
+        """When the first postponed job may be tried again."""
+        return self._postponed[0][0] if self._postponed else None
+
+    @property
+    def askers(self) -> int:
+        return len(self._askers)
+
+    # Arriving
+
+    def admit(self, arrival: Arrival) -> None:
+        message = arrival.delivery.message
+        lane = self._lanes.get(message.topic_id) or self._lanes.setdefault(message.topic_id, _Lane())
+        job = lane.jobs.get(message.id)
+        if job:
+            job.latest = arrival
+            job.passed_by = False
+        elif self._is_pending(arrival.delivery):  # Otherwise it was marked just now, or will be replayed.
+            job = self._add(lane, message.id, arrival)
         else:
-            lane.lines[conversation] = deque([job])
-            self._release(job)
-        return lane
+            return
+        self._drop_jobs_before(job)
+        lane.jobs.move_to_end(job.id)
+        if job is job.line.jobs[0]:
+            self._offer(job.line)
 
-    def is_full(self, lane: Lane) -> bool:
-        """The topics share one budget, but each keeps an even share that no other can take."""
-        over_budget = self._size >= self._max_bytes and lane.size * len(self._lanes) >= self._max_bytes
-        return len(lane.jobs) >= MAX_JOBS or (over_budget and bool(lane.jobs))
+    def _add(self, lane: _Lane, message_id: str, arrival: Arrival) -> Job:
+        line = lane.lines.get(arrival.key) or lane.lines.setdefault(arrival.key, _Line(arrival.key))
+        job = Job(message_id, arrival, arrival.arrived_at, next(self._order), lane, line)
+        lane.jobs[message_id] = job
+        line.jobs.append(job)
+        self._set_state(job, _State.QUEUED)
+        return job
 
-    def start(self) -> Job | None:
-        while self.turns:
-            lane, _ = self.turns.popitem(last=False)
-            if lane.runnable and lane.is_live:
-                _, job = heapq.heappop(lane.runnable)
-                job.started = True
-                if lane.runnable:
-                    self.turns[lane] = None
-                return job
+    def _drop_jobs_before(self, arrived: Job) -> None:
+        """A stream replays in order, so older streams' jobs that stand before this one are not coming."""
+        jobs = arrived.lane.jobs
+        while (oldest := next(iter(jobs.values()))).latest.generation != arrived.latest.generation:
+            if oldest.state is _State.STARTED:
+                oldest.passed_by = True
+                jobs.move_to_end(oldest.id)
+            else:
+                self._remove(oldest)
+
+    # Starting
+
+    def start(self, now: float) -> Job | None:
+        while self._postponed and self._postponed[0][0] <= now:
+            job = heapq.heappop(self._postponed)[2]
+            if job.state is _State.POSTPONED:
+                self._set_state(job, _State.QUEUED)
+                self._offer(job.line)
+        return self._start_first_in_line() or self._start_borrower()
+
+    def _start_first_in_line(self) -> Job | None:
+        while self._free_places and self._ready_lanes:
+            lane, _ = self._ready_lanes.popitem(last=False)
+            _, job = heapq.heappop(lane.ready)
+            if lane.ready:
+                self._ready_lanes[lane] = None
+            if job.state is _State.QUEUED and not job.line.started and self._is_pending(job.delivery):
+                return self._begin(job, [])
         return None
 
+    def _start_borrower(self) -> Job | None:
+        if not self._askers:
+            return None
+        for task in self._queued_tasks:
+            if (place := self._place_for(task)) is not None and self._is_pending(task.delivery):
+                return self._begin(task, place)
+        return None
+
+    def _place_for(self, task: Job) -> list[Job] | None:
+        """Return the place that the task may borrow, or an empty list for a free one."""
+        in_line = task.line.started
+        if not _all_lend(in_line, task) or (self._free_places and not in_line):
+            return None
+        for asker in itertools.chain(in_line, self._askers):
+            if _all_lend(asker.place, task):
+                return asker.place
+        return [] if self._free_places else None
+
+    def _begin(self, job: Job, place: list[Job]) -> Job:
+        if not place:
+            self._free_places -= 1
+        place.append(job)
+        job.place = place
+        job.line.started.append(job)
+        self._set_state(job, _State.STARTED)
+        return job
+
+    # Asking
+
+    def lend(self, job: Job, ask: object) -> None:
+        job.asks[ask] = False
+        self._askers[job] = None
+
+    def reclaim(self, job: Job, ask: object) -> bool:
+        """Let no new task borrow from the job, and return whether those that did are done or waiting."""
+        if ask not in job.asks:  # The ask has outlived its handler.
+            return True
+        job.asks[ask] = True
+        return all(other.asks for other in (*job.place, *job.line.started))
+
+    def resume(self, job: Job, ask: object) -> None:
+        job.asks.pop(ask, None)
+        if not job.asks:
+            self._askers.pop(job, None)
+
+    # Ending
+
     def finish(self, job: Job) -> None:
-        lane = job.lane
-        self._forget(job)
-        line = lane.lines[job.conversation]
-        line.popleft()
-        if line:
-            self._release(line[0])
-        else:
-            del lane.lines[job.conversation]
+        self._vacate(job)
+        self._remove(job)
 
     def postpone(self, job: Job, until: float) -> None:
-        """The job keeps its place in its line, but no worker."""
+        """The job stays in its line, but gives up its place."""
+        self._vacate(job)
+        if job.passed_by:
+            self._remove(job)
+            return
+        self._set_state(job, _State.POSTPONED)
         heapq.heappush(self._postponed, (until, job.order, job))
+        self._offer(job.line)  # A task that passed the first in line may have held it up.
 
-    def release_due(self, now: float) -> float | None:
-        """Release the postponed jobs whose time has come, and return the seconds until the next one's."""
-        while self._postponed and self._postponed[0][0] <= now:
-            self._release(heapq.heappop(self._postponed)[2])
-        return self._postponed[0][0] - now if self._postponed else None
+    def _vacate(self, job: Job) -> None:
+        job.asks.clear()
+        self._askers.pop(job, None)
+        job.line.started.remove(job)
+        job.place.remove(job)
+        if not job.place:
+            self._free_places += 1
 
-    def _release(self, job: Job) -> None:
-        heapq.heappush(job.lane.runnable, (job.order, job))
-        self.turns[job.lane] = None
-
-    def _forget(self, job: Job) -> None:
+    def _remove(self, job: Job) -> None:
+        self._set_state(job, _State.REMOVED)
         del job.lane.jobs[job.id]
-        job.lane.size -= job.size
-        self._size -= job.size
+        job.line.jobs.remove(job)
+        if job.line.jobs:
+            self._offer(job.line)
+        else:
+            job.lane.lines.pop(job.line.key, None)
 
-    def _begin_generation(self, lane: Lane, generation: int) -> None:
-        dropped = [job for job in lane.jobs.values() if not job.started]
-        for job in dropped:
-            self._forget(job)
-        if lane.caught_up:  # What comes now was held up by the outage alone.
-            lane.full_since = None
-        arrivals = {job.id: job.arrived_at for job in dropped} | lane.first_arrivals
-        lane.first_arrivals = dict(itertools.islice(arrivals.items(), MAX_JOBS))
-        lane.lines = {job.conversation: deque([job]) for job in lane.jobs.values()}
-        lane.runnable = sorted(entry for entry in lane.runnable if entry[1].started)
-        lane.generation, lane.answers = generation, Answers()
-        self.turns[lane] = None
+    def _offer(self, line: _Line) -> None:
+        """Let the first in line start when a place is free."""
+        job = line.jobs[0]
+        if job.state is _State.QUEUED:
+            heapq.heappush(job.lane.ready, (job.order, job))
+            self._ready_lanes[job.lane] = None
+
+    def _set_state(self, job: Job, state: _State) -> None:
+        job.state = state
+        if state is _State.QUEUED and job.latest.is_task:
+            self._queued_tasks[job] = None
+        else:
+            self._queued_tasks.pop(job, None)
+
+
+def _all_lend(jobs: Iterable[Job], task: Job) -> bool:
+    return all(job.lends_to(task) for job in jobs)

@@ -33,7 +33,7 @@ class Host(Protocol):
     def is_on_handlers_loop(self) -> bool:
         """Whether the caller is running on the event loop of the async handlers."""
 
-    def asking(self, attempt: Attempt, deadline: float, interrupt: Interrupt) -> AbstractContextManager[Pause]:
+    def asking(self, attempt: Attempt, deadline: float, interrupt: Interrupt) -> AbstractContextManager[Pause | None]:
         """Lend the attempt's place while it waits for answers, and give it a way to wait for the next poll."""
 
 

@@ -1,21 +1,25 @@
-"""The process's one event loop for ``async def`` handlers.
-
-It lives as long as the process, because async clients bind their connections to the loop that first uses them.
-"""
+"""The event loop that runs an agent's ``async def`` handlers: the application's, or else the SDK's own."""
 
 from __future__ import annotations
 
 import asyncio
+import concurrent.futures
 import contextlib
 import os
 import threading
 from collections.abc import Awaitable, Callable
-from concurrent.futures import Future
 
 from ..errors import ConfigError
 from . import greenlets
+from .threads import DaemonThreads
 
-_loops: dict[int, asyncio.AbstractEventLoop] = {}  # By process id, since the loop's thread does not survive a fork.
+_CLOSED_CHECK_INTERVAL = 0.2
+
+_own_loops: dict[int, asyncio.AbstractEventLoop] = {}  # By process id, since a loop's thread does not survive a fork.
+
+
+class LoopEndedError(Exception):
+    """The application's loop has closed or is shutting down. That is no fault of the handler."""
 
 
 def require_threads(name: str) -> None:
@@ -23,39 +27,138 @@ def require_threads(name: str) -> None:
         raise ConfigError(f"{name} is async, which does not work under gevent; write a plain function")
 
 
-def is_current() -> bool:
-    """Whether the caller is running on the loop."""
-    try:
-        return asyncio.get_running_loop() is _loops.get(os.getpid())
-    except RuntimeError:
+class HandlerLoop:
+    """Runs handlers on the SDK's own loop, which starts when the first one needs it."""
+
+    def is_current(self) -> bool:
+        """Whether the caller is running on the loop."""
+        try:
+            running = asyncio.get_running_loop()
+        except RuntimeError:
+            return False
+        return self._is(running)
+
+    def has_ended(self) -> bool:
         return False
 
+    def start(self, awaitable: Awaitable[object]) -> HandlerTask:
+        """Await it on the loop, with the caller's context variables."""
+        return HandlerTask(awaitable, self._loop(), self.has_ended)
 
-def start(awaitable: Awaitable[object]) -> tuple[Future[None], Callable[[], object]]:
-    """Await it on the loop, with the caller's context variables. Return its outcome, and a way to cancel it."""
-    outcome: Future[None] = Future()
+    def _is(self, loop: asyncio.AbstractEventLoop) -> bool:
+        return loop is _own_loops.get(os.getpid())
 
-    async def run() -> None:
+    def _loop(self) -> asyncio.AbstractEventLoop:
+        return _own_loop()
+
+
+class ApplicationLoop(HandlerLoop):
+    """Runs handlers on the loop that made it.
+
+    ``asyncio.run`` ends by cancelling every task, and a handler cannot tell that from its own cancellation.
+    So one more task does nothing but wait. If it is cancelled, the loop is shutting down.
+    """
+
+    def __init__(self) -> None:
+        self._borrowed = asyncio.get_running_loop()
+        self._released: asyncio.Future[None] = self._borrowed.create_future()
+        self._watcher = self._borrowed.create_task(self._watch(), name="laichat-agent")
+
+    def has_ended(self) -> bool:
+        # Cancelling the watcher cancels its future at once, before any handler sees its own cancellation.
+        return self._released.cancelled() or self._watcher.cancelled() or self._borrowed.is_closed()
+
+    def is_closed(self) -> bool:
+        return self._borrowed.is_closed()
+
+    def call_at_end(self, callback: Callable[[], None]) -> None:
+        self._watcher.add_done_callback(lambda _: callback())
+
+    async def release(self) -> None:
+        """Leave no task behind."""
+        if not self._released.done():
+            self._released.set_result(None)
+        await asyncio.wait([self._watcher])
+
+    async def _watch(self) -> None:
+        await self._released
+
+    def _is(self, loop: asyncio.AbstractEventLoop) -> bool:
+        return loop is self._borrowed
+
+    def _loop(self) -> asyncio.AbstractEventLoop:
+        return self._borrowed
+
+
+class HandlerTask:
+    """One async handler on a loop, as other threads see it."""
+
+    def __init__(
+        self, awaitable: Awaitable[object], loop: asyncio.AbstractEventLoop, loop_has_ended: Callable[[], bool]
+    ) -> None:
+        self._awaitable = awaitable
+        self._loop = loop
+        self._loop_has_ended = loop_has_ended
+        self._task: asyncio.Task[BaseException | None] | None = None
+        self._error: concurrent.futures.Future[BaseException | None] = concurrent.futures.Future()
+        self._call_soon(self._begin)
+
+    def wait(self) -> None:
+        """Block until it has finished, and raise what it raised, or ``LoopEndedError``."""
+        while not concurrent.futures.wait([self._error], _CLOSED_CHECK_INTERVAL).done and not self._loop.is_closed():
+            pass  # A loop that is closed tells none of its tasks.
+        if self._task is None and asyncio.iscoroutine(self._awaitable):
+            self._awaitable.close()  # It never started, and Python would warn of that.
+        if not self._error.done():
+            raise LoopEndedError
+        if (error := self._error.result()) is not None:
+            raise error
+
+    def cancel(self) -> None:
+        self._call_soon(lambda: self._task and self._task.cancel())
+
+    def _call_soon(self, callback: Callable[[], object]) -> None:
+        with contextlib.suppress(RuntimeError):  # The loop is closed, which wait() reports.
+            self._loop.call_soon_threadsafe(callback)
+
+    def _begin(self) -> None:
+        if self._loop_has_ended():
+            self._error.set_result(LoopEndedError())
+            return
+        self._task = self._loop.create_task(self._run())
+        self._task.add_done_callback(self._report)
+
+    async def _run(self) -> BaseException | None:
+        error = None
         try:
-            result = await awaitable
+            result = await self._awaitable
             while asyncio.iscoroutine(result):  # As in `return d.aio.reply(...)`.
                 result = await result
-        except BaseException as error:  # Left to asyncio, a SystemExit would stop the loop.
-            outcome.set_exception(error)
-        else:
-            outcome.set_result(None)
+        except BaseException as raised:  # Left to asyncio, a SystemExit would stop the loop.
+            error = raised
+        # A handler that swallowed the cancellation of a shutdown has not done its work either.
+        return LoopEndedError() if self._loop_has_ended() else error
 
-    return outcome, asyncio.run_coroutine_threadsafe(run(), _loop()).cancel
+    def _report(self, task: asyncio.Task[BaseException | None]) -> None:
+        if not task.cancelled():
+            self._error.set_result(task.result())
+            return
+        self._task = None  # It was cancelled before its first step.
+        self._error.set_result(LoopEndedError() if self._loop_has_ended() else asyncio.CancelledError())
 
 
-def _loop() -> asyncio.AbstractEventLoop:
-    if (pid := os.getpid()) not in _loops:
+def _own_loop() -> asyncio.AbstractEventLoop:
+    """It lives as long as the process, since async clients bind their connections to the first loop they use."""
+    pid = os.getpid()
+    if pid not in _own_loops:
         loop = asyncio.new_event_loop()
-        if _loops.setdefault(pid, loop) is loop:
+        # Python waits at exit for the threads of the usual executor, even for those of an abandoned handler.
+        loop.set_default_executor(DaemonThreads("laichat-executor"))
+        if _own_loops.setdefault(pid, loop) is loop:
             threading.Thread(target=_run_forever, args=[loop], name="laichat-event-loop", daemon=True).start()
         else:
-            loop.close()
-    return _loops[pid]
+            loop.close()  # Another thread made one first.
+    return _own_loops[pid]
 
 
 def _run_forever(loop: asyncio.AbstractEventLoop) -> None:

@@ -118,6 +118,10 @@ class Intake:
         # The generation comes last, or the next one's delivery of this sequence could pass for this one.
         return delivery.message.sequence in ledger.unmarked and origin.generation == ledger.live
 
+    def generation(self, delivery: Delivery) -> int:
+        """Return the generation of its topic in which the delivery was handed out."""
+        return origin_of(delivery).generation
+
     def is_flowing(self, delivery: Delivery) -> bool:
         """Whether a new message in the delivery's topic would be taken at once. It takes no lock."""
         feed = origin_of(delivery).feed

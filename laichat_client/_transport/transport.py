@@ -125,7 +125,7 @@ class _Retries(Generic[rpc.Request, rpc.Response]):
 
         tries = Retrying(
             retry=retry_if_exception(self._should_retry),
-            wait=lambda state: self._transport.backoff.delay(state.attempt_number),
+            wait=lambda retry_state: self._transport.backoff.delay(retry_state.attempt_number),
             sleep=self._sleep,
             reraise=True,
         )

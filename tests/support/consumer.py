@@ -84,7 +84,7 @@ class Consumer:
 
     def generations(self):
         """Each topic's generation, or ``None`` unless all deliver. ``stats`` would not show a fork's pause."""
-        engine = self.source._runner.engine if self.process.shape == "agent" else self.source._engine
+        engine = self.source._runner._intake._engine if self.process.shape == "agent" else self.source._engine
         with engine.lock:
             found = [feed.ledger.generation for feed in engine.driver.feeds if feed.machine.delivering]
             return found if len(found) == len(self.positions) and not engine.driver.stopped else None

@@ -1,0 +1,166 @@
+"""What becomes of a job when its handler, a filter or a hook raises."""
+
+from __future__ import annotations
+
+import logging
+import traceback
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from .._calls.attempt import Attempt
+from .._process import greenlets
+from .._process.clock import monotonic
+from .._transport.backoff import Backoff
+from .._transport.text import printable
+from .._transport.transport import Transport
+from ..errors import ChatError, ClosedError, HandlerError, NotFoundError, ReplyDepthError, RpcError
+from .directory import Directory
+from .schedule import Job
+
+log = logging.getLogger("laichat_client.agent")
+
+
+@dataclass(frozen=True)
+class FailurePolicy:
+    attempts: int
+    backoff: Backoff
+    retry_on: tuple[type[BaseException], ...]
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """How an attempt ended."""
+
+    retry_in: float | None = None
+    """The seconds until the job's next attempt, or ``None`` if it is processed."""
+    failed: bool = False
+    fatal: Exception | None = None
+    """An error that stops the agent."""
+
+
+PROCESSED = Outcome()
+VOID = Outcome(retry_in=0.0)
+
+
+class Failures:
+    def __init__(self, policy: FailurePolicy, transport: Transport, directory: Directory) -> None:
+        self._policy = policy
+        self._transport = transport
+        self._directory = directory
+
+    def judge(self, job: Job, attempt: Attempt, raised: BaseException, *, has_on_error: bool) -> Outcome:
+        error = _as_exception(raised)
+        if _is_only_too_deep(error):
+            _log(logging.WARNING, job, error, "left %r unanswered")
+            return PROCESSED
+        causes = list(_causes(error))
+        # A client that is closed under a handler is not the message's fault either.
+        if self._transport.closed or any(self._is_outage(cause, job, attempt) for cause in causes):
+            return self._after_outage(job, error)
+        if any(isinstance(cause, RpcError) for cause in causes):
+            # A restore of the database may have removed the message. Behind a backlog, the stream does not show that.
+            try:
+                self._directory.fetch(job.id)
+            except NotFoundError:
+                _log(logging.WARNING, job, error, "dropped %r, which the service no longer has")
+                return Outcome(failed=True)
+            except ChatError as lookup_error:
+                if isinstance(lookup_error, ClosedError) or self._is_outage(lookup_error, job, attempt):
+                    return self._after_outage(job, error)
+        return self._after_failure(job, error, has_on_error)
+
+    def _is_outage(self, error: BaseException, job: Job, attempt: Attempt) -> bool:
+        if isinstance(error, self._policy.retry_on):
+            return True
+        if error is attempt.gave_up_on:
+            return False
+        return job.progress.is_outage(error, monotonic(), self._transport.retry_policy)
+
+    def _after_outage(self, job: Job, error: Exception) -> Outcome:
+        level = logging.WARNING if job.progress.count_outage(monotonic()) else logging.INFO
+        age = job.delivery.message.age
+        _log(level, job, error, f"%r is {age:.0f} s old, and will be retried until the outage ends")
+        return Outcome(self._policy.backoff.delay(job.progress.outages), failed=True)
+
+    def _after_failure(self, job: Job, error: Exception, has_on_error: bool) -> Outcome:
+        progress = job.progress
+        if progress.last_error is not None:
+            return _stop_the_agent(job, "on_error", error)
+        progress.count_failure()
+        if progress.failures < self._policy.attempts:
+            _log(logging.WARNING, job, error, f"attempt {progress.failures} of {self._policy.attempts} at %r failed")
+            return Outcome(self._policy.backoff.delay(progress.failures), failed=True)
+        if not has_on_error:
+            return _stop_the_agent(job, "the handler", error)
+        _log(logging.ERROR, job, error, "gave up on %r; calling on_error")
+        progress.give_up(error)
+        return Outcome(0.0, failed=True)
+
+
+def _as_exception(raised: BaseException) -> Exception:
+    if isinstance(raised, Exception):
+        return raised
+    if isinstance(raised, KeyboardInterrupt):
+        greenlets.forward_interrupt(raised)
+    # argparse raises SystemExit, for example. Passed on as it is, it would end the program quietly.
+    error = RuntimeError(f"the handler raised {raised!r}")
+    error.__cause__ = raised
+    return error
+
+
+def _members(error: BaseException) -> tuple[BaseException, ...]:
+    """Return the exceptions of a group, also of the backport for Python 3.10."""
+    is_group = any(kind.__name__ == "BaseExceptionGroup" for kind in type(error).__mro__)
+    return tuple(error.exceptions) if is_group else ()  # type: ignore[attr-defined]
+
+
+def _causes(error: BaseException) -> Iterator[BaseException]:
+    """Look through ``raise ... from`` and exception groups, since frameworks wrap the errors of their tools."""
+    pending = [error]
+    seen = set()  # Causes can form a cycle.
+    while pending:
+        cause = pending.pop()
+        if id(cause) in seen:
+            continue
+        seen.add(id(cause))
+        yield cause
+        pending += _members(cause)
+        if cause.__cause__ is not None:
+            pending.append(cause.__cause__)
+
+
+def _is_only_too_deep(error: BaseException) -> bool:
+    """In a group, another error beside the ``ReplyDepthError`` means that work is left undone."""
+
+    def is_too_deep(one: BaseException) -> bool:
+        return any(isinstance(cause, ReplyDepthError) for cause in _causes(one))
+
+    members = [member for cause in _causes(error) for member in _members(cause)]
+    return is_too_deep(error) and all(map(is_too_deep, members))
+
+
+def _describe(error: Exception) -> str:
+    return printable("".join(traceback.format_exception_only(error)).strip())  # It may quote a message.
+
+
+def _log(level: int, job: Job, error: Exception, text: str) -> None:
+    if not log.isEnabledFor(level):
+        return
+    delivery = job.delivery
+    exc_info = type(error), error, error.__traceback__
+    record = log.makeRecord(log.name, level, __file__, 0, text + ": %s", (delivery, _describe(error)), exc_info)
+    # extra= would raise if the application's record factory sets one of these.
+    vars(record).update(topic=delivery.topic.slug, sequence=delivery.message.sequence, message_id=job.id)
+    log.handle(record)
+
+
+def _stop_the_agent(job: Job, culprit: str, error: Exception) -> Outcome:
+    _log(logging.ERROR, job, error, f"{culprit} failed on %r, so the agent stops")
+    message = job.delivery.message
+    failure = HandlerError(
+        f"{culprit} failed on message {message.id} (sequence {message.sequence} of {job.delivery.topic.slug!r}), "
+        f"which stays unacknowledged: {_describe(error)}"
+    )
+    failure.message = message
+    failure.__cause__ = error
+    return Outcome(0.0, failed=True, fatal=failure)
