@@ -307,6 +307,13 @@ def test_a_command_exits_on_sigterm_as_a_containers_first_process(fake, argument
         assert (process.wait(30), process.stderr.read()) == (143, b"")
 
 
+def test_the_sandbox_exits_on_sigterm_as_a_containers_first_process():
+    with as_first_process(clean_environment(), "sandbox") as (process, terminate):
+        assert process.stdout.readline()
+        terminate()
+        assert (process.wait(30), process.stderr.read()) == (143, b"")
+
+
 def test_sigterm_ends_a_first_process_whose_output_nobody_reads(fake):
     read, write = os.pipe()
     with open(read, "rb"), open(write, "wb", buffering=0) as pipe:

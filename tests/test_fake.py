@@ -8,6 +8,7 @@ import grpc
 import pytest
 
 from laichat_client import AuthorType, Client, ConfigError, InvalidArgumentError, RpcError, UnauthenticatedError
+from laichat_client._cli.verify.stream import WatchedStream
 from laichat_client._proto import chat_pb2 as pb
 from laichat_client._proto import rpc
 from laichat_client.testing import FakeChatServer
@@ -20,23 +21,25 @@ def raw(client, method, **fields):
 
 
 def test_an_ack_must_come_from_the_active_stream_and_the_cursor_never_goes_back(service, client):
-    sub = client.subscribe("ops")
+    stream = WatchedStream(client._transport, service.topic_id)
+    until(lambda: stream.frames)
     first, second = service.say(2)
-    take(sub, 2)
-    ack = {"topic_id": service.topic_id, "subscription_id": sub._engine.driver.feeds[0].ledger.subscription_id}
+    until(lambda: len(stream.deliveries()) == 2)
+    ack = {"topic_id": service.topic_id, "subscription_id": stream.frames[-1].subscription_id}
     pytest.raises(RpcError, raw, client, rpc.Acknowledge, **ack, last_ack_sequence=second + 1)
     pytest.raises(RpcError, raw, service.client("other"), rpc.Acknowledge, **ack, last_ack_sequence=first)
     assert service.cursor() == 0
     for sequence in (second, first):
         assert raw(client, rpc.Acknowledge, **ack, last_ack_sequence=sequence).last_ack_sequence == second
-    sub.close()
+    stream.close()
     until(lambda: not service.streams())
     pytest.raises(RpcError, raw, client, rpc.Acknowledge, **ack, last_ack_sequence=second)
 
 
 def test_requests_that_break_the_protos_rules_are_refused(service, client):
     service.say()
-    human, me = next(client.history("ops")), client.get_my_participant()
+    human = next(client.history("ops"))
+    me = client.get_my_participant()
     deepest = human
     for _ in range(20):
         deepest = client.reply(deepest, "deeper").message
@@ -90,7 +93,8 @@ def test_a_hundred_streams_stay_open():
 
 
 def test_rotating_a_token_revokes_the_old_one_and_the_fakes_clients_follow(fake):
-    follower, old = fake.server.client("bot"), fake.server.token("bot")
+    follower = fake.server.client("bot")
+    old = fake.server.token("bot")
     assert fake.server.rotate_token("bot") == fake.server.token("bot") != old
     assert follower.get_my_participant().agent_id == "bot"
     with Client(fake.server.address, old, insecure=True) as stale:
@@ -98,7 +102,8 @@ def test_rotating_a_token_revokes_the_old_one_and_the_fakes_clients_follow(fake)
 
 
 def test_a_wait_that_times_out_names_the_cursor_and_the_message_that_holds_it(fake):
-    server, sub = fake.server, fake.client().subscribe("ops")
+    server = fake.server
+    sub = fake.client().subscribe("ops")
     done, stuck, awaited = (server.say("ops", text) for text in ("done", "stuck", "awaited"))
     sub.mark_processed(take(sub, 1)[0])
     server.wait_until_processed("bot", done)

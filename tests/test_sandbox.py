@@ -142,13 +142,15 @@ def test_a_running_agent_survives_a_restart_on_the_same_port():
         agent.on_message()(lambda d: d.reply(f"heard {d.message.content}"))
         with agent.client, agent:
             first.tell("one")
-            assert [first.line(), first.line()][1].endswith("heard one")
+            assert first.line().endswith("#1 You: one")
+            assert first.line().endswith("heard one")
             first.process.stdin.close()
             first.succeed()
             with sandbox("--port", port) as second:
                 assert settings(second) == printed
                 second.tell("two")
-                assert [second.line(), second.line()][1].endswith("#2 helper [agent] (reply to #1): heard two")
+                assert second.line().endswith("#1 You: two")
+                assert second.line().endswith("#2 helper [agent] (reply to #1): heard two")
 
 
 def test_the_sandbox_knows_its_agents_and_topics_before_it_serves(monkeypatch):

@@ -249,7 +249,8 @@ def test_a_servers_words_reach_the_terminal_without_the_token_or_controls(fake):
 def test_ctrl_c_ends_a_run_quietly(fake):
     fake.server.delay_first_delivery(600)
     with Child("-m", "laichat_client", "verify", "ops", "--timeout=600", env=fake.environment()) as child:
-        assert "reply-key" in [child.line(), child.line()][1]
+        assert "ready" in child.line()
+        assert "reply-key" in child.line()
         child.process.send_signal(signal.SIGINT)
         assert child.finish() == (130, "", "")
 
