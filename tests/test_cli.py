@@ -309,7 +309,11 @@ def test_a_command_exits_on_sigterm_as_a_containers_first_process(fake, argument
 
 def test_the_sandbox_exits_on_sigterm_as_a_containers_first_process():
     with as_first_process(clean_environment(), "sandbox") as (process, terminate):
-        assert process.stdout.readline()
+        # Python misses a signal that comes just as it begins to read, so let the sandbox settle into reading.
+        for text in (b"one\n", b"two\n"):
+            process.stdin.write(text)
+            process.stdin.flush()
+            assert any(line.endswith(text) for line in process.stdout)
         terminate()
         assert (process.wait(30), process.stderr.read()) == (143, b"")
 

@@ -128,6 +128,19 @@ def test_on_windows_the_sandbox_prints_lines_for_powershell():
             assert client.get_my_participant().agent_id == "helper"
 
 
+def test_a_screen_that_is_stuck_does_not_hold_up_ctrl_c():
+    source = """
+        import signal, sys, threading
+        from laichat_client._cli import main, sandbox
+        sandbox._Screen.watch = lambda screen, done: threading.Event().wait()
+        sandbox._Keyboard.run = lambda keyboard: signal.raise_signal(signal.SIGINT)
+        sandbox._LAST_ROUND_AFTER_A_SIGNAL = 0.01
+        sys.exit(main(["sandbox"]))
+    """
+    with Child.running(source, env=clean_environment()) as child:
+        assert child.finish(20)[::2] == (130, "")
+
+
 def free_port():
     with socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator
 from .._client import Client
 from .._transport import checks
 from .._transport.text import printable, trimmed
-from ..errors import ChatError
+from ..errors import ChatError, ClosedError
 from ..models import Message
 from .commands import find_message
 from .sandbox_server import SandboxServer
@@ -21,6 +21,7 @@ from .terminal import exit_on_sigterm, note, write
 from .transcript import LiveTranscript, Transcript
 
 _POLL_INTERVAL = 0.1
+_LAST_ROUND_AFTER_A_SIGNAL = 1.0  # The screen may be stuck, as on a full pipe, and must not hold up the exit.
 _COMMANDS = ":reply N TEXT answers message N, :topic SLUG changes the topic, :as NAME changes who you are"
 # Any of these, left over from work with the real service, would clash with the sandbox's two variables.
 _CLASHING_VARIABLES = ("LAICHAT_TOKEN_FILE", "LAICHAT_CA_FILE", "LAICHAT_CERT_FILE", "LAICHAT_KEY_FILE")
@@ -36,17 +37,19 @@ def sandbox(options: Namespace) -> None:
             importlib.import_module("readline")  # Gives input() arrow keys, and lines of over 4 KiB.
     exit_on_sigterm()  # Dying at once would leave the terminal as readline has set it, without an echo.
     with SandboxServer(options.port, slugs, agents) as server:
-        client = server.client("sandbox")
-        screen = _Screen(client, slugs)
+        # A client each: Ctrl-C inside a call can leave its channel locked for every other thread.
+        keyboard = _Keyboard(server, server.client("sandbox"), slugs, name)
+        screen = _Screen(server.client("sandbox"), slugs)
         write(_instructions(server, agents, slugs))
         done = threading.Event()
         watcher = threading.Thread(target=screen.watch, args=[done], daemon=True)
         watcher.start()
         try:
-            _Keyboard(server, client, slugs, name).run()
+            keyboard.run()
         finally:
             done.set()
-            watcher.join()
+            watcher.join(_LAST_ROUND_AFTER_A_SIGNAL)
+        watcher.join()
 
 
 def _instructions(server: SandboxServer, agents: list[str], slugs: list[str]) -> Iterator[str]:
@@ -145,7 +148,7 @@ class _Screen:
 
     def watch(self, done: threading.Event) -> None:
         last_round = False  # One more after the input has ended, so that its last lines show too.
-        with contextlib.suppress(BrokenPipeError):
+        with contextlib.suppress(BrokenPipeError, ClosedError):
             while not last_round:
                 last_round = done.wait(_POLL_INTERVAL)
                 for transcript in self._transcripts:
