@@ -122,7 +122,8 @@ class Chaos:
         until(lambda: self.have_reconnected(self.generations()))
 
     def fail_an_ack(self, code, **options):
-        self.service.fail("Acknowledge", code, **options)
+        # One failure is absorbed by the repeat on the stream's connection.
+        self.service.fail("Acknowledge", code, count=self.dice.choice([1, 2, 2, 4]), **options)
         acks = self.service.calls("Acknowledge")
         self.say("ops", 1)  # So that an ACK is sure to follow.
         self.end_round()

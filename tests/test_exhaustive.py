@@ -1,4 +1,4 @@
-"""The machine and the ledger, through every order of a few events. `make soak` goes deeper.
+"""The feed, the machine and the ledger, through every order of a few events. `make soak` goes deeper.
 
 ``support/model.py`` checks three invariants in every state, and some smaller ones:
 
@@ -13,6 +13,7 @@ import time
 
 import pytest
 
+from laichat_client._subscription.feed import Feed
 from laichat_client._subscription.ledger import Ledger
 from laichat_client._subscription.machine import Machine
 
@@ -51,7 +52,8 @@ def pytest_generate_tests(metafunc):
 
 @pytest.fixture(scope="module")
 def counts():
-    found, began = [], time.process_time()
+    found = []
+    began = time.process_time()
     yield found
     print(f"\n{sum(found):,} states in {len(found)} scenarios, {time.process_time() - began:.0f} s of CPU")
 
@@ -84,14 +86,19 @@ class AcknowledgesTheNewestMark(Ledger):
 class ReconnectsAfterARejectedAck(Machine):
     def _on_ack_failed(self, ack, error):
         super()._on_ack_failed(ack, error)
-        if self.stream.rejected:
+        if self.acks.rejected:
             self._lose_stream(DOWN)
 
 
 class WaitsForEverForAFailedAck(Machine):
     def _on_ack_failed(self, ack, error):
         super()._on_ack_failed(ack, error)
-        self.stream.ack = ack
+        self.acks.in_flight = ack
+
+
+class KeepsAnEndedStreamsFrames(Feed):
+    def _drop_frames(self):
+        self._accepting = False
 
 
 @pytest.mark.parametrize(
@@ -100,8 +107,9 @@ class WaitsForEverForAFailedAck(Machine):
         ({"ledger": AcknowledgesTheNewestMark}, "an ACK passed unprocessed work"),
         ({"machine": ReconnectsAfterARejectedAck}, "a stream was opened after a takeover"),
         ({"machine": WaitsForEverForAFailedAck}, "the marks are never stored"),
+        ({"feed": KeepsAnEndedStreamsFrames}, "the marks are never stored"),
     ],
-    ids=["early ACK", "eviction", "stuck ACK"],
+    ids=["early ACK", "eviction", "stuck ACK", "stale frames"],
 )
 def test_a_planted_bug_is_caught(bug, rule):
     # Without the bug this scenario passes: `make soak` explores it.

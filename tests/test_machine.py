@@ -1,4 +1,4 @@
-"""The rules at the head of ``machine.py``, with plain values on a fake clock."""
+"""The rules at the heads of ``machine.py``, ``acks.py`` and ``probes.py``, with plain values on a fake clock."""
 
 import math
 from logging import WARNING
@@ -24,12 +24,13 @@ from laichat_client._subscription.events import (
     StreamEnded,
 )
 from laichat_client._subscription.ledger import Ledger
-from laichat_client._subscription.machine import Machine, Phase, Rules
+from laichat_client._subscription.machine import Inputs, Machine, Phase, Rules
 from laichat_client._transport.status import RetryPolicy
 
 from .support.model import SteadyBackoff
 
-TIMEOUT, PROBE_INTERVAL = 10, 15
+TIMEOUT = 10
+PROBE_INTERVAL = 15
 DOWN = errors.UnavailableError("down")
 NO_CONNECTION = errors.UnavailableError("failed to connect to all addresses")
 ABORTED = errors.RpcError("replaced", "ABORTED")
@@ -43,13 +44,17 @@ TOO_LATE = errors.DeadlineExceededError("no answer")
 class Rig:
     """Plays the threads' part, and keeps each command with its time."""
 
-    def __init__(self, position=None, token_rotates=False, **rules):
+    def __init__(self, position=None, token_rotates=False, borrowed=False, **rules):
         rules = {"probe_interval": PROBE_INTERVAL, "first_timeout": TIMEOUT, **rules}
-        self.ledger = Ledger(position=position)
+        self.ledger = Ledger(position=position, borrowed=borrowed)
         self.machine = Machine(
             Rules("ops", TIMEOUT, reconnect=SteadyBackoff(1, 8), **rules), self.ledger, RetryPolicy(token_rotates)
         )
-        self.now, self.commands = 1000.0, []
+        self.now = 1000.0
+        self.commands = []
+        self.frame_at = 0.0
+        self.reader_blocked = False
+        self.topic_count = 1
         self.tell(Notice.TICK)
 
     @property
@@ -57,9 +62,15 @@ class Rig:
         return self.machine.phase
 
     def tell(self, event):
-        commands = self.machine.handle(event, self.now)
+        commands = self.machine.handle(event, self.now, Inputs(self.frame_at, self.reader_blocked, self.topic_count))
         self.commands += commands
         return [type(command) for command in commands if not isinstance(command, Log)]
+
+    def is_stored(self, sequence):
+        return self.machine.is_stored(sequence, self.reader_blocked)
+
+    def is_ready_for_fork(self):
+        return self.machine.is_ready_for_fork(self.reader_blocked)
 
     def all(self, kind):
         return [command for command in self.commands if isinstance(command, kind)]
@@ -98,7 +109,7 @@ class Rig:
         return self.tell(StreamEnded(self.last(Open).stream, error))
 
     def frame(self, sequence):
-        self.machine.frame_at = self.now
+        self.frame_at = self.now
         if not self.ledger.joined:
             self.ledger.catch_up(sequence, f"id {sequence}", f"stream {self.last(Open).stream}")
 
@@ -126,7 +137,7 @@ class Rig:
         return self
 
     def block_reader(self):
-        self.machine.reader_blocked = True
+        self.reader_blocked = True
         self.tell(Notice.MARKED)
 
 
@@ -252,7 +263,7 @@ def test_a_provider_gets_30_seconds_for_each_rotation():
 @pytest.mark.parametrize(("topics", "spacing"), [(1, 0.05), (25, 0.05), (1000, 2.0)])
 def test_a_lone_mark_goes_at_once_and_later_ones_are_spaced(topics, spacing):
     rig = live().deliver(5, 6, 7, 8)
-    rig.machine.topic_count = topics
+    rig.topic_count = topics
     assert [rig.mark(5), rig.answer_ack(), rig.mark(6), rig.mark(7)] == [[Acknowledge], [], [], []]
     assert rig.time_to(Acknowledge) == approx(spacing) and rig.last(Acknowledge)[:3] == (1, 7, "stream 1")
     rig.answer_ack()
@@ -272,10 +283,10 @@ def test_a_flush_skips_the_spacing_but_not_the_pause_after_a_failure():
     rig = acknowledging()
     rig.answer_ack()
     assert [rig.mark(6), rig.tell(Notice.FLUSH), rig.answer_ack(DOWN)] == [[], [Acknowledge], []]
-    assert not rig.machine.is_stored(6)
+    assert not rig.is_stored(6)
     rig.time_to(Acknowledge)
     rig.answer_ack()
-    assert rig.machine.is_stored(6)
+    assert rig.is_stored(6)
 
 
 @pytest.mark.parametrize("error", [DOWN, AMBIGUOUS, errors.TokenError("none")])
@@ -296,7 +307,7 @@ def test_a_blocked_reader_has_the_last_ack_repeated_every_two_seconds():
     for _ in range(3):
         assert rig.time_to(Acknowledge) == approx(2) and rig.last(Acknowledge).sequence == 5
         rig.answer_ack()
-    rig.machine.reader_blocked = False
+    rig.reader_blocked = False
     rig.wait(8)
     assert len(rig.all(Acknowledge)) == 4
 
@@ -345,7 +356,7 @@ def test_a_rejected_ack_that_is_then_accepted_leads_to_a_reconnect():
     rig = rejected()
     assert rig.time_to(Acknowledge) < 0.021 and rig.last(Acknowledge)[:3] == (1, 5, "stream 1")
     assert rig.answer_ack() == [Cancel] and rig.time_to(Open) == approx(1)
-    assert rig.warnings() == [] and rig.machine.is_stored(5)
+    assert rig.warnings() == [] and rig.is_stored(5)
 
 
 @pytest.mark.parametrize(("frames_for", "wait"), [(0, 30), (100, 130), (math.inf, 600)])
@@ -353,7 +364,7 @@ def test_the_wait_for_the_status_ends_after_30_silent_seconds_or_ten_minutes(fra
     rig = rejected()
     began, probes = rig.now, rig.all(Probe)
     while Cancel not in rig.tick():
-        rig.machine.frame_at = min(rig.now, began + frames_for)
+        rig.frame_at = min(rig.now, began + frames_for)
         rig.answer_ack(STALE)
     assert rig.now - began == approx(wait) and rig.phase is Phase.BACKOFF
     assert "keeps rejecting" in rig.warnings()[-1] and rig.all(Probe) == probes
@@ -373,7 +384,7 @@ def test_an_ack_waits_for_a_token_that_is_being_rotated():
     rig.answer_ack(REFUSED)
     rig.time_to(Acknowledge)
     rig.answer_ack()
-    assert rig.phase is Phase.LIVE and rig.machine.is_stored(5)
+    assert rig.phase is Phase.LIVE and rig.is_stored(5)
 
 
 # Probes
@@ -431,7 +442,8 @@ def test_a_cheap_call_that_runs_out_of_time_is_no_answer():
 @pytest.mark.parametrize("blocked", [False, True])
 def test_failing_to_connect_is_no_answer(blocked):
     rig = suspect()
-    rig.machine.reader_blocked, began = blocked, rig.now
+    rig.reader_blocked = blocked
+    began = rig.now
     rig.answer_probe(error=NO_CONNECTION)
     while rig.phase is Phase.SUSPECT:
         rig.answer_probe(error=NO_CONNECTION)
@@ -518,23 +530,23 @@ def test_a_stream_that_stalls_while_it_repeats_the_backfill_is_probed_from_there
 
 def test_a_flush_does_not_wait_for_a_backfill_that_no_stream_has_repeated():
     rig = backfilled(5)
-    assert rig.mark(5) == [] and rig.machine.is_stored(5)
+    assert rig.mark(5) == [] and rig.is_stored(5)
 
 
 def test_a_flush_waits_for_the_next_stream_unless_its_backfill_waits_for_room():
     rig = backfilled(5)
     rig.frame(5)
     rig.end_stream()
-    assert rig.ledger.mark_late(1, 5, "id 5") and not rig.machine.is_stored(5)
+    assert rig.ledger.mark_late(1, 5, "id 5") and not rig.is_stored(5)
     rig.time_to(Open)
-    assert not rig.ready().machine.is_stored(5)
+    assert not rig.ready().is_stored(5)
     rig.block_reader()
-    assert rig.machine.is_stored(5)
+    assert rig.is_stored(5)
 
 
 @pytest.mark.parametrize("borrowed", [False, True])
 def test_a_lost_position_is_terminal_unless_it_was_borrowed(borrowed):
-    rig = backfilled(5, borrowed_position=borrowed)
+    rig = backfilled(5, borrowed=borrowed)
     rig.mark(5)
     rig.end_stream()
     rig.time_to(Open)
@@ -542,7 +554,7 @@ def test_a_lost_position_is_terminal_unless_it_was_borrowed(borrowed):
     assert (Fail in rig.tell(PositionLost(rig.last(Open).stream, errors.ConfigError("gone")))) is not borrowed
     if borrowed:
         rig.time_to(Open)
-        assert rig.last(Open).after is None
+        assert rig.last(Open)[1:3] == (0, "")
 
 
 # Fork
@@ -568,18 +580,18 @@ def test_a_fork_waits_for_one_more_ack(answered):
     rig = acknowledging()
     if answered:
         rig.answer_ack()
-    assert rig.tell(Notice.FORK_BEGINS) == [Acknowledge] and not rig.machine.ready_for_fork
+    assert rig.tell(Notice.FORK_BEGINS) == [Acknowledge] and not rig.is_ready_for_fork()
     assert rig.last(Acknowledge).sequence == 5 and rig.last(Acknowledge).reuse_token
-    assert rig.answer_ack() == [] and rig.machine.ready_for_fork
+    assert rig.answer_ack() == [] and rig.is_ready_for_fork()
 
 
 def test_a_fork_waits_for_an_opening_stream_and_lets_none_open():
     rig = Rig()
     rig.tell(Notice.FORK_BEGINS)
-    assert not rig.machine.ready_for_fork
+    assert not rig.is_ready_for_fork()
     rig.end_stream()
     rig.wait(5)
-    assert rig.machine.ready_for_fork and len(rig.all(Open)) == 1
+    assert rig.is_ready_for_fork() and len(rig.all(Open)) == 1
     assert rig.tell(Notice.FORK_ENDS) == [Open]
 
 
@@ -602,4 +614,4 @@ def test_an_old_stream_s_answer_does_not_outweigh_a_newer_stream_s_first_frame()
     rig.time_to(Open)
     fork(rig.ready().deliver(3))
     rig.answer_ack()
-    assert not rig.machine.is_stored(3)
+    assert not rig.is_stored(3)

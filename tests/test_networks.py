@@ -129,7 +129,7 @@ def test_a_proxys_codes_are_transient_only_after_the_first_ready(service, client
 def test_a_lost_ack_is_resent_without_a_reconnect(service, client, code, after_commit):
     said = service.backlog(50)
     sub = client.subscribe("ops", max_queued=5)
-    service.fail("Acknowledge", code, count=3, after_commit=after_commit)
+    service.fail("Acknowledge", code, count=5, after_commit=after_commit)
     sub.mark_processed(*take(sub, 1))
     sub.flush()
     assert service.cursor() == said[0]
@@ -225,7 +225,7 @@ def test_one_rejected_ack_leads_to_a_reconnect_also_on_a_busy_topic_without_hist
     service.fail("History", "UNIMPLEMENTED", count=10_000)
     sub = client.subscribe("ops")
     said = service.say()
-    service.fail("Acknowledge", "FAILED_PRECONDITION")
+    service.fail("Acknowledge", "FAILED_PRECONDITION", count=2)  # Once on each connection.
     sub.mark_processed(*take(sub, 1))
     until(lambda: said.extend(service.say()) or sub.stats().generation == 2)
     assert sequences(take(sub, len(said) - 1)) == said[1:]  # The repeated ACK was accepted.

@@ -40,7 +40,7 @@ def test_no_stream_is_opened_once_stop_has_returned(service, client):
         sub.stop()
         driver.dispatch(feed, StreamEnded(feed.machine.stream.number, UnavailableError("down")))
         driver.dispatch(feed, Notice.TICK)
-        assert feed.to_open is None
+        assert feed not in driver._to_open
 
 
 def test_an_answer_with_a_cursor_below_the_ack_is_a_failure(fake, monkeypatch):

@@ -20,9 +20,8 @@ from .._subscription import (
     Subscription,
     SubscriptionGroup,
     SubscriptionOptions,
-    close_all,
+    close_client,
     open_engine,
-    running,
 )
 from .._transport import checks, settings
 from .._transport.auth import TokenProvider, hide_locals
@@ -119,11 +118,7 @@ class Client:
 
     def close(self) -> None:
         """Close the subscriptions, then end other calls with ``ClosedError``. Safe in a signal handler."""
-        self._transport.begin_closing()  # First, so that no further subscription can start.
-        try:
-            close_all(running(self._transport))
-        finally:
-            self._transport.close()
+        close_client(self._transport)
 
     def __enter__(self) -> Client:
         return self

@@ -1,12 +1,12 @@
 """Deliveries from any number of topics. Read ``machine`` for the rules, and ``driver`` for the threads."""
 
-from .delivery import AsyncCalls, Delivery, for_attempt, origin_of, size_of
-from .engine import Engine, SubscriptionStats
-from .inbox import Feed
+from .delivery import AsyncCalls, Delivery, for_attempt
+from .engine import Engine
 from .intake import Intake
-from .lifecycle import close_all, open_engine, running
+from .lifecycle import close_client, open_engine
 from .options import ALL_TOPICS, AllTopics, Position, SubscriptionOptions
 from .public import Subscription, SubscriptionGroup
+from .stats import SubscriptionStats
 
 __all__ = [
     "ALL_TOPICS",
@@ -14,17 +14,13 @@ __all__ = [
     "AsyncCalls",
     "Delivery",
     "Engine",
-    "Feed",
     "Intake",
     "Position",
     "Subscription",
     "SubscriptionGroup",
     "SubscriptionOptions",
     "SubscriptionStats",
-    "close_all",
+    "close_client",
     "for_attempt",
     "open_engine",
-    "origin_of",
-    "running",
-    "size_of",
 ]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from functools import lru_cache, partial
+from functools import partial
 from typing import Protocol
 
 from .._calls import paging
@@ -16,18 +16,12 @@ from .._transport.scope import FOREVER, Scope
 from ..errors import DeadlineExceededError, NotFoundError, UnavailableError
 from .driver import Driver
 from .events import Backfilled, Open
-from .inbox import Feed
+from .feed import Feed
+from .frames import from_history
 
 log = logging.getLogger("laichat_client.subscription")
 
 _SMALLEST_PAGE = 64 << 10
-_REPLAY = pb.DeliveryMessage(replay=True).SerializeToString()
-
-
-@lru_cache(4096)
-def _replay_header(size: int) -> bytes:
-    """Return what turns an encoded message of this size into a frame. Protobuf takes fields in any order."""
-    return _REPLAY + pb.RawDeliveryMessage(message=bytes(size)).SerializeToString()[:-size]
 
 
 class Call(Protocol):
@@ -42,44 +36,59 @@ class Backfill:
     """One topic's reader runs this for each of its streams."""
 
     def __init__(self, driver: Driver, feed: Feed) -> None:
-        self._driver, self._feed, self._transport = driver, feed, driver.transport
+        self._driver = driver
+        self._feed = feed
+        self._transport = driver.transport
         self._timeout = self._transport.timeout
         self._checked_for: Open | None = None
-        self._id_at_start = ""
-        self._last_id = ""  # That of the message which the next page follows, if there is one.
         self._check_is_slow = False
+        self._id_at_start = ""  # The application gives only a sequence, so the first check notes that message's id.
+        self._last_id = ""  # That of the message which the next page follows, if there is one.
 
     def check_position_early(self, connection: Connection, command: Open) -> None:
         """Check before subscribing, so that a wrong position replaces nobody. If that is slow, ``run`` checks."""
-        auth, deadline = self._transport.endpoint.auth, monotonic() + self._transport.timeout / 2
         if self._check_is_slow:
             return
+        deadline = monotonic() + self._transport.timeout / 2
+
+        def call(method: rpc.Method[rpc.Request, rpc.Response], request: rpc.Request) -> rpc.Response:
+            # The reader has just asked for the token.
+            return connection.call(method, request, self._transport.endpoint.auth.bearer(reuse=True), deadline)
+
         try:
-            self._check_position(lambda m, r: connection.call(m, r, auth.bearer(reuse=True), deadline), command)
+            self._check_position(call, command)
         except DeadlineExceededError:  # A large answer may still block this connection, so start again on a new one.
             self._check_is_slow = True
             raise
 
     def run(self, command: Open, after: int) -> None:
-        feed, inbox, call = self._feed, self._driver.inbox, partial(self._call, command)
+        """Put every message after the position into the inbox. Nobody reads the stream meanwhile."""
+        feed = self._feed
+        inbox = self._driver.inbox
+        call = partial(self._call, command)
         self._check_position(call, command)
         # A page waits in this thread while the inbox is full, so it must fit the topic's share of memory too.
-        page_bytes = max(inbox.bytes_each // 4, _SMALLEST_PAGE)
+        page_bytes = max(inbox.bounds.bytes // 4, _SMALLEST_PAGE)
         for page in paging.pages_after(partial(self._next_page, call), feed.topic.id, after, page_bytes=page_bytes):
-            frames = [_replay_header(len(message)) + message for message in page.messages]
+            frames = from_history(page.messages)
             if frames:
-                last = paging.decode_message(page.messages[-1])
-                after, self._last_id = last.sequence, last.id
-                del last  # It may be large, and the wait for room may be long.
+                after = self._note_last(page.messages[-1])
             # One hold of the lock for the page and the event, so that a flush sees both or neither.
-            with feed.lock:
-                if feed.accepting and (frames or not page.has_more):
-                    feed.ledger.awaiting_replay = {}
+            with self._driver.lock:
+                if frames or not page.has_more:
+                    feed.note_backfilled(after)
                 inbox.put_page(feed, frames)
                 feed.require_current(command)
                 if not page.has_more:
                     self._driver.dispatch(feed, Backfilled(command.stream, after))
-        self._timeout, self._check_is_slow = self._transport.timeout, False
+        self._timeout = self._transport.timeout
+        self._check_is_slow = False
+
+    def _note_last(self, encoded: bytes) -> int:
+        """Keep the id of a page's last message, and return its sequence."""
+        message = paging.decode_message(encoded)
+        self._last_id = message.id
+        return message.sequence
 
     def _next_page(self, call: Call, request: pb.HistoryRequest) -> pb.RawHistoryResponse:
         """gRPC redials unnoticed, so a page may come from a restored database. An overlap of one message shows that."""
@@ -90,7 +99,7 @@ class Backfill:
             page = call(rpc.RawHistory, overlapping)
             if not page.messages or paging.decode_message(page.messages.pop(0)).id != self._last_id:
                 raise UnavailableError("the database was restored during a backfill")
-            if page.messages or not page.has_more:
+            if page.messages or not page.has_more:  # Otherwise the server's pages are too small for an overlap.
                 return page
         return call(rpc.RawHistory, request)
 
@@ -100,34 +109,38 @@ class Backfill:
         self._last_id = ""
         if not command.after:
             return
-        topic, problem = self._feed.topic, ""
-        later = paging.walk(lambda page: call(rpc.RawHistory, page), topic.id, after=command.after - 1, limit=1)
-        found = next(later, None)
+        fetch = partial(call, rpc.RawHistory)
+        found = next(paging.walk(fetch, self._feed.topic.id, after=command.after - 1, limit=1), None)
+        if found is None:
+            raise self._lost(command, "is beyond its newest message")
         # A restored database reuses sequences, so only an id shows that the position is still the same message.
         known_id = command.after_id or self._id_at_start
-        if found is None:
-            problem = "is beyond its newest message"
-        elif known_id and known_id != found.id and not _exists(call, known_id):
-            problem = "is a message that the server no longer has"
-        elif found.sequence == command.after:
-            self._last_id, self._id_at_start = found.id, self._id_at_start or found.id
-        if problem:
-            cure = "check after=, and whether the service's database was restored"
-            raise PositionError(f"the position {command.after} in {topic.slug!r} {problem}; {cure}")
+        if known_id and known_id != found.id and not _exists(call, known_id):
+            raise self._lost(command, "is a message that the server no longer has")
+        if found.sequence == command.after:
+            self._last_id = found.id
+            self._id_at_start = self._id_at_start or found.id
         self._checked_for = command
 
-    def _call(self, command: Open, method: rpc.Method[rpc.Request, rpc.Response], request: rpc.Request) -> rpc.Response:
-        """Ride out a blip, since a new stream would hand out unmarked messages again, and could evict a successor.
+    def _lost(self, command: Open, problem: str) -> PositionError:
+        cure = "check after=, and whether the service's database was restored"
+        return PositionError(f"the position {command.after} in {self._feed.topic.slug!r} {problem}; {cure}")
 
-        The scope is not patient: a lasting outage must end the stream, or it would still count as connected.
+    def _call(self, command: Open, method: rpc.Method[rpc.Request, rpc.Response], request: rpc.Request) -> rpc.Response:
+        """Call on the shared connection, since HAProxy would hold the answer behind the unread stream.
+
+        A short outage is waited out, since a new stream would hand out unmarked messages again, and could
+        evict a successor. A lasting one must end the stream, or the topic would still count as connected.
         """
-        interrupt = partial(self._feed.require_current, command)
+        require_current = partial(self._feed.require_current, command)
         while True:
-            scope = Scope(monotonic() + self._timeout, interrupt, grace=FOREVER, reuse_token=command.reuse_token)
+            # The reader is inside the fork gate already. Only this check keeps it from dialling during a fork.
+            require_current()
+            scope = Scope(monotonic() + self._timeout, require_current, grace=FOREVER, reuse_token=command.reuse_token)
             try:
                 return self._transport.call(method, request, scope)
             except DeadlineExceededError:  # The link may be slow. If it is dead, a probe will tell.
-                interrupt()
+                require_current()
                 self._timeout = longer_timeout(self._timeout)
                 log.warning("the history of %r is slow to come; allowing %g s", self._feed.topic.slug, self._timeout)
 

@@ -21,7 +21,7 @@ from ..errors import InvalidArgumentError, MessageTooLargeError, NotFoundError, 
 from ..models import Message, Participant, PostResult, Topic
 
 if TYPE_CHECKING:
-    from .inbox import Feed
+    from .feed import Feed
 
 T = TypeVar("T")
 Target = TypeVar("Target", bound=ParticipantLike)
@@ -250,11 +250,17 @@ async def _run(call: Callable[..., T], *args: object) -> T:
         cancelled.set()
 
 
-# The layers above read a delivery through these. Only this package's hot paths touch its slots.
+# The rest of this package reads a delivery through these, so that users see no such attributes.
 
 
 origin_of: Callable[[Delivery], Origin] = attrgetter("_origin")
 size_of: Callable[[Delivery], int] = attrgetter("_size")
+
+
+def is_current(delivery: Delivery) -> bool:
+    """Whether the delivery's generation is still live."""
+    origin = origin_of(delivery)
+    return origin.generation == origin.feed.ledger.live
 
 
 def for_attempt(delivery: Delivery, attempt: Attempt) -> Delivery:

@@ -11,11 +11,12 @@ from ..errors import RpcError, UnavailableError
 from .delivery import Delivery
 from .engine import Engine
 from .events import Notice
-from .inbox import Feed, peek
+from .feed import Feed
+from .frames import peek
 
 _CHECK_INTERVAL = 0.05
 _PARALLEL_CALLS = 16
-_ROUNDS_BETWEEN_CHECKS = 200
+_ROUNDS_BETWEEN_CHECKS = 200  # Checking every topic for every message would cost more than the message.
 
 
 @dataclass
@@ -29,74 +30,106 @@ class _Goal:
 
 def drain(engine: Engine, idle: float) -> Iterator[Delivery]:
     """Note the heads now, and return an iterator up to them."""
-    transport, feeds = engine.transport, list(engine.driver.feeds)
+    feeds = engine.driver.feeds.copy()
 
-    def head(feed: Feed) -> int:
-        return engine.service.newest_sequence(feed.topic.id, transport.scope())
+    def find_head(feed: Feed) -> int:
+        return engine.service.newest_sequence(feed.topic.id, engine.transport.scope())
 
     if len(feeds) == 1:
-        heads = [head(feeds[0])]
+        heads = [find_head(feeds[0])]
     else:
         with ThreadPoolExecutor(_PARALLEL_CALLS) as pool:
-            heads = list(pool.map(head, feeds))
+            heads = list(pool.map(find_head, feeds))
     now = monotonic()
-    return _deliveries(
-        engine, [_Goal(feed, head, now, now, now) for feed, head in zip(feeds, heads, strict=True)], idle
-    )
+    goals = [_Goal(feed, head, now, now, now) for feed, head in zip(feeds, heads, strict=True)]
+    return _deliveries(engine, goals, idle)
 
 
 def _deliveries(engine: Engine, goals: list[_Goal], idle: float) -> Iterator[Delivery]:
-    inbox, lock = engine.inbox, engine.lock
     while engine.attend():
-        yield from iter(engine.take_put_back, None)
-        with lock:
-            goals = list(filter(lambda goal: not _is_drained(engine, goal, idle), goals))
+        with engine.lock:
+            delivery = engine.inbox.take_put_back()
+        if delivery:
+            yield delivery
+            continue
+        with engine.lock:
+            goals = _unreached(engine, goals, idle)
             if not goals:
                 return
-            ready = list(filter(lambda goal: goal.feed.frames, goals))
+            ready = _with_frames(goals)
             if not ready:
-                inbox.wait(monotonic() + _CHECK_INTERVAL)
-        turns = ready * _ROUNDS_BETWEEN_CHECKS
-        for goal in turns:
-            with lock:
-                try:
-                    delivery = None if inbox.halted else inbox.take(goal.feed, goal.head)
-                except RpcError as error:
-                    engine.fail(error)
-                    break
-            if delivery is not None:
-                yield delivery
-            elif len(ready) == 1:
-                break
-        if ready:  # The time that the application took is not the server's delay.
+                engine.inbox.wait(monotonic() + _CHECK_INTERVAL)
+        if ready:
+            yield from _take_rounds(engine, ready)
             now = monotonic()
-            for goal in goals:
-                goal.progress_at = goal.connected_at = now
+            for goal in goals:  # The time that the application took is not the server's delay.
+                goal.progress_at = now
+                goal.connected_at = now
+
+
+def _take_rounds(engine: Engine, ready: list[_Goal]) -> Iterator[Delivery]:
+    for goal in ready * _ROUNDS_BETWEEN_CHECKS:
+        with engine.lock:
+            try:
+                delivery = engine.inbox.take_from(goal.feed, goal.head)
+            except RpcError as error:
+                engine.fail(error)
+                return
+        if delivery:
+            yield delivery
+        elif len(ready) == 1:
+            return
+
+
+# These two loops have functions of their own, since Ctrl-C in a loop inside a `with` can keep its lock.
+
+
+def _unreached(engine: Engine, goals: list[_Goal], idle: float) -> list[_Goal]:
+    return [goal for goal in goals if not _is_drained(engine, goal, idle)]
+
+
+def _with_frames(goals: list[_Goal]) -> list[_Goal]:
+    return [goal for goal in goals if goal.feed.frames]
 
 
 def _is_drained(engine: Engine, goal: _Goal, idle: float) -> bool:
-    feed, timeout, now = goal.feed, engine.transport.timeout, monotonic()
-    ledger, machine = feed.ledger, feed.machine
+    feed = goal.feed
     if feed.frames:
         return peek(feed.frames[0]).sequence > goal.head
-    # The cursor counts only once this stream has shown it, since a restore moves it back.
-    start = ledger.position if ledger.position is not None else ledger.stored if ledger.first else 0
-    if max(ledger.newest, start) >= goal.head:
+    if _read_up_to(feed) >= goal.head:
         return True
-    if machine.delivering:
+
+    now = monotonic()
+    machine = feed.machine
+    if machine.delivering and feed.connected:
         goal.connected_at = now
-        # Once a backlog has begun, the head is sure to follow, however slow the link. Otherwise the
-        # cursor may be at the head already, and only a quiet stream that passes a probe can tell.
-        behind = feed.has_received and max(ledger.stored, ledger.unconfirmed_ack) < goal.head
-        backlog_began = behind or ledger.position is not None
-        quiet_at = max(machine.frame_at, goal.began_at) + idle
-        if now >= quiet_at and not backlog_began:
-            if machine.stream.alive_at >= quiet_at:
-                return True
-            engine.driver.post([feed], Notice.PROBE_NOW)
+    # Once a backlog has begun, the head is sure to follow, however slow the link. Otherwise the
+    # cursor may be at the head already, and only a quiet stream that passes a probe can tell.
+    quiet_at = max(feed.frame_at, machine.quiet_since, goal.began_at) + idle
+    if machine.delivering and now >= quiet_at and not _backlog_began(goal):
+        if feed.connected and machine.probes.alive_at >= quiet_at:
+            return True
+        engine.driver.post([feed], Notice.PROBE_NOW)
+
+    timeout = engine.transport.timeout
     # The second limit is for streams that keep failing before they have been quiet for long enough.
     if now > min(goal.connected_at + timeout, goal.progress_at + 2 * (idle + timeout)):
-        raise UnavailableError(
-            f"cannot tell whether {feed.topic.slug!r} is drained: {machine.last_error or 'it stalled'}"
-        )
+        cause = machine.last_error or "it stalled"
+        raise UnavailableError(f"cannot tell whether {feed.topic.slug!r} is drained: {cause}")
     return False
+
+
+def _read_up_to(feed: Feed) -> int:
+    ledger = feed.ledger
+    if ledger.position is not None:
+        return max(ledger.newest, ledger.position)
+    if ledger.first:  # The cursor counts only once this stream has shown it, since a restore moves it back.
+        return max(ledger.newest, ledger.stored)
+    return ledger.newest
+
+
+def _backlog_began(goal: _Goal) -> bool:
+    ledger = goal.feed.ledger
+    if ledger.position is not None:
+        return True
+    return goal.feed.has_received and max(ledger.stored, ledger.unconfirmed_ack) < goal.head

@@ -27,43 +27,54 @@ from functools import partial
 from .._process import fork, greenlets
 from .._process.clock import monotonic
 from .._process.signals import Condition
-from .._proto import chat_pb2 as pb
-from .._proto import rpc
-from .._transport.checks import MAX_SEQUENCE
 from .._transport.connection import Connection
 from .._transport.transport import Transport
-from ..errors import ChatError, ClosedError, RpcError
-from .events import AckAnswered, Acknowledge, Cancel, Event, Fail, Log, Notice, Open, Probe, ProbeAnswered, Question
-from .inbox import Feed, Inbox, peek
-from .machine import Phase
+from ..errors import ChatError, ClosedError
+from .events import Acknowledge, Cancel, Command, Event, Fail, Log, Notice, Open, Probe
+from .feed import Feed
+from .inbox import Inbox
 from .options import SubscriptionOptions
+from .stream_calls import StreamCalls
 
 log = logging.getLogger("laichat_client.subscription")
 
-_IDLE_THREADS = 2
+# All times are in seconds.
+_SPARE_THREAD_STAYS = 0.2  # Longer than the ACK interval, so that a busy loop starts no thread for each ACK.
+_JOIN_TIMEOUT = 2.0  # Only a token provider that hangs makes a thread take longer.
+_CALL_JOIN_TIMEOUT = 0.2
 
 
 class Driver:
     def __init__(self, transport: Transport, options: SubscriptionOptions) -> None:
         self.transport = transport
-        self.inbox = Inbox(options.max_queued, options.max_queued_bytes, self.wake)
+        self.inbox = Inbox(options.max_queued, options.max_queued_bytes)
+        self.feeds = self.inbox.feeds
         self.lock = self.inbox.lock
         self.changed = Condition(self.lock)
         """Notified after every event, for all that wait for something other than a frame."""
-        self.feeds: list[Feed] = []
         self.threads: set[threading.Thread] = set()
-        self.failure: BaseException | None = None
+
         self.stopped = False
-        self.stop_requested = False  # The application's own stop ends its loop quietly, whatever fails later.
+        self.failure: BaseException | None = None
+        """The first terminal failure, also if it came after a stop."""
         self.stopped_by_failure = False
-        self.cancelling = 0
-        self._ended_feeds = 0
+        self.stop_requested = False
+        """Whether the application has stopped or closed it. That ends a loop quietly, whatever has failed."""
+
         self._work = Condition(self.lock)
         self._notices: deque[tuple[Feed, Notice]] = deque()
+        self._jobs: deque[Callable[[], None]] = deque()
         self._timers: list[tuple[float, int, Feed]] = []
         self._tiebreak = itertools.count()
-        self._jobs: deque[Callable[[], None]] = deque()
+        self._timer_at: dict[Feed, float] = {}  # Each topic's valid entry among the timers.
+        self._to_open: dict[Feed, Open] = {}
+        self._streams: dict[Feed, StreamCalls] = {}
+        self._ended: set[Feed] = set()
+        self._cancelling = 0
+        self._disowned = False
         self._idle_threads = 0
+        self._last_job_at = 0.0
+        self._in_call: set[threading.Thread] = set()
 
     # For any thread
 
@@ -72,32 +83,43 @@ class Driver:
             self._notices.extend((feed, notice) for feed in feeds)
             self._work.notify_all()
 
-    def wake(self, feed: Feed) -> None:
-        """Tell the machine of a mark. Later marks cost nothing until it asks for them again."""
+    def post_mark(self, feed: Feed) -> None:
+        """The lock must be held."""
         self._notices.append((feed, Notice.MARKED))
         self._work.notify()
-        feed.wants_marks = False
 
-    @property
-    def caught_up(self) -> bool:
+    def has_caught_up(self) -> bool:
         """Whether the machines have seen every notice."""
         return not self._notices or not self.threads
+
+    def is_cancelling(self) -> bool:
+        """Whether a cancelled stream's connection has yet to be closed."""
+        return self._cancelling > 0
 
     def stop(self, failure: BaseException | None = None) -> None:
         """Hand out nothing more. Open streams stay, so that deliveries in hand can still be acknowledged."""
         with self.lock:
-            self.stopped_by_failure |= failure is not None and not self.stopped
-            self.failure = failure if self.failure is None else self.failure
-            self.stop_requested |= failure is None
-            first, self.inbox.halted, self.stopped = not self.stopped, True, True
-            if first:
+            if failure is None:
+                self.stop_requested = True
+            elif self.failure is None:
+                self.failure = failure
+                self.stopped_by_failure = not self.stopped
+            was_stopped = self.stopped
+            self.stopped = True
+            self.inbox.shut()
+            if not was_stopped:
                 self.post(self.feeds, Notice.STOP)
-            self.inbox.not_empty.notify_all()
             self.changed.notify_all()
 
     def require_running(self) -> None:
         if self.stopped:
             raise ClosedError("the subscription is stopped; subscribe again for more")
+
+    def disown(self) -> None:
+        """Stop in a forked child, where a thread that is gone may hold the lock."""
+        self.stopped = True
+        self._disowned = True
+        self.inbox.disown()
 
     def start_thread(self, name: str, target: Callable[[], None]) -> None:
         def run() -> None:
@@ -116,7 +138,36 @@ class Driver:
             self.start_thread("driver", self._serve)
             self._idle_threads += 1
 
-    # For the SDK's threads
+    def join(self) -> None:
+        """Wait for the threads after CLOSE. The interpreter can hang at exit while a reader is still inside gRPC."""
+        seen: set[threading.Thread] = set()
+        # Wait on the condition first: it releases the lock even if a signal handler interrupted its holder.
+        while self._wait_for_a_thread(seen):
+            pass
+        for thread in seen - self.threads:
+            thread.join(_JOIN_TIMEOUT)
+
+    def _wait_for_a_thread(self, seen: set[threading.Thread]) -> bool:
+        with self.lock:
+            count = len(self.threads)
+            seen.update(self.threads)
+            # Closing a stream does not end a call on the shared connection. If that hangs, it ends by its deadline.
+            timeout = _CALL_JOIN_TIMEOUT if self.threads <= self._in_call else _JOIN_TIMEOUT
+            return count > 0 and self.changed.wait_until(lambda: len(self.threads) != count, monotonic() + timeout)
+
+    # For the readers
+
+    def next_open(self, feed: Feed) -> Open | None:
+        """Wait until the machine wants a stream. Return ``None`` once it has ended."""
+        with self.lock:
+            feed.reader_wakeup.wait_until(lambda: feed in self._to_open or feed.ended)
+            return None if feed.ended else self._to_open.pop(feed)
+
+    def attach(self, feed: Feed, command: Open, connection: Connection) -> None:
+        """Note the connection of a new stream, or raise if that has been cancelled already."""
+        with self.lock:
+            feed.require_current(command)
+            self._streams[feed] = StreamCalls(self.transport, feed.topic.id, connection)
 
     def dispatch(self, feed: Feed, event: Event) -> None:
         with self.lock:
@@ -125,49 +176,63 @@ class Driver:
             if self._jobs:
                 self._work.notify()
 
+    # Running the machines
+
     def _handle_notices(self) -> None:
         while self._notices:
             self._handle(*self._notices.popleft())
 
     def _handle(self, feed: Feed, event: Event) -> None:
-        machine, generation = feed.machine, feed.ledger.live
-        was_ended, machine.topic_count = machine.phase is Phase.ENDED, len(self.feeds)
-        for command in machine.handle(event, monotonic()):
-            match command:
-                case Open():
-                    feed.to_open = command
-                    feed.reader_wakeup.notify_all()
-                case Acknowledge() if feed.connection:
-                    self._jobs.append(partial(self._acknowledge, feed, feed.connection, command))
-                case Probe() if feed.connection:
-                    queued = peek(feed.frames[-1]).sequence if feed.frames else 0
-                    self._jobs.append(partial(self._probe, feed, feed.connection, command, queued))
-                case Cancel(silent) if feed.connection:
-                    self._jobs.append(partial(self._cancel, feed.connection, silent))
-                    feed.connection, self.cancelling = None, self.cancelling + 1
-                case Fail(error):
-                    self.stop(error)
-                case Log(level, text):
-                    self._jobs.append(partial(log.log, level, "%s", text))
-        if (feed.accepting and not machine.delivering) or generation not in (None, feed.ledger.live):
-            self.inbox.drop(feed)
-        if feed.ledger.live is None:
-            feed.held = False
-        if machine.phase is Phase.ENDED and not was_ended:
-            self._ended_feeds += 1
+        generation = feed.ledger.live
+        for command in feed.handle(event, monotonic()):
+            self._begin(feed, command)
+        if generation is not None and generation != feed.ledger.live:
+            self.inbox.end_generation(feed)
+        if feed.ended and feed not in self._ended:
+            self._ended.add(feed)
             feed.reader_wakeup.notify_all()
             self._work.notify_all()
-        feed.wants_marks = machine.wants_marks
-        self._set_timer(feed, machine.next_deadline())
+        self._set_timer(feed, feed.machine.next_deadline())
         self.changed.notify_all()
+
+    def _begin(self, feed: Feed, command: Command) -> None:
+        """Pass a command to the thread that is to carry it out."""
+        stream = self._streams.get(feed)
+        match command:
+            case Open():
+                self._to_open[feed] = command
+                feed.reader_wakeup.notify_all()
+            case Acknowledge() if stream:
+                self._jobs.append(partial(self._call, feed, partial(stream.acknowledge, command)))
+            case Probe() if stream:
+                self._jobs.append(partial(self._call, feed, partial(stream.probe, command, feed.probe_after(command))))
+            case Cancel(silent) if stream:
+                del self._streams[feed]
+                self._cancelling += 1
+                self._jobs.append(partial(self._cancel, stream.connection, silent))
+            case Fail(error):
+                self.stop(error)
+            case Log(level, text):
+                self._jobs.append(partial(log.log, level, "%s", text))
 
     def _set_timer(self, feed: Feed, at: float) -> None:
         # A timer that moves later keeps its old entry, and so costs one early tick.
-        if at < (feed.timer_at or math.inf):
+        if at < self._timer_at.get(feed, math.inf):
             if not self._timers or at < self._timers[0][0]:
                 self._work.notify()
-            feed.timer_at = at
+            self._timer_at[feed] = at
             heapq.heappush(self._timers, (at, next(self._tiebreak), feed))
+
+    def _tick(self) -> None:
+        self._handle_notices()
+        now = monotonic()
+        while self._timers and self._timers[0][0] <= now:
+            at, _, feed = heapq.heappop(self._timers)
+            if at == self._timer_at.get(feed):
+                del self._timer_at[feed]
+                self._handle(feed, Notice.TICK)
+
+    # The driver threads
 
     def _serve(self) -> None:
         while job := self._next_job():
@@ -176,31 +241,42 @@ class Driver:
                 self._idle_threads += 1
 
     def _next_job(self) -> Callable[[], None] | None:
+        """Run the machines until there is a job. Return ``None`` if this thread is no longer needed."""
         with self.lock:
             try:
-                while True:
-                    self._tick()
-                    if self._jobs:
-                        if self._idle_threads == 1:
-                            self.start_driver_thread()
-                        if len(self._jobs) > 1 or self._timers:
-                            self._work.notify()
-                        return self._jobs.popleft()
-                    if self._idle_threads > _IDLE_THREADS or (self.stopped and self._ended_feeds == len(self.feeds)):
-                        self._work.notify()
-                        return None
-                    self._work.wait(self._timers[0][0] - monotonic() if self._timers else None)
+                if not self._wait_for_job():
+                    self._work.notify()  # Another thread takes over the timers, or ends too.
+                    return None
+                if self._idle_threads == 1:
+                    self.start_driver_thread()
+                if len(self._jobs) > 1 or self._timers:
+                    self._work.notify()
+                self._last_job_at = monotonic()
+                return self._jobs.popleft()
             finally:
                 self._idle_threads -= 1
 
-    def _tick(self) -> None:
-        self._handle_notices()
-        now = monotonic()
-        while self._timers and self._timers[0][0] <= now:
-            at, _, feed = heapq.heappop(self._timers)
-            if at == feed.timer_at:
-                feed.timer_at = 0.0
-                self._handle(feed, Notice.TICK)
+    def _wait_for_job(self) -> bool:
+        while True:
+            # Greenlets survive a fork. One that ended in the child would make `threading` print a traceback.
+            self._work.wait_until(lambda: not self._disowned)
+            self._tick()
+            if self._jobs:
+                return True
+            now = monotonic()
+            leave_at = self._leave_at()
+            if now >= leave_at:
+                return False
+            wake_at = min(leave_at, self._timers[0][0] if self._timers else math.inf)
+            self._work.wait(None if wake_at == math.inf else wake_at - now)
+
+    def _leave_at(self) -> float:
+        """Return when an idle thread is to end. One stays until the end, and a second while jobs keep coming."""
+        if self._idle_threads > 2 or (self.stopped and len(self._ended) == len(self.feeds)):
+            return 0.0
+        if self._idle_threads == 2:
+            return self._last_job_at + _SPARE_THREAD_STAYS
+        return math.inf
 
     def _guard(self, work: Callable[[], None]) -> None:
         """Turn a thread's crash into a failure. The error's text is withheld, as it may be a token provider's."""
@@ -211,50 +287,19 @@ class Driver:
             place = traceback.extract_tb(error.__traceback__)[-1]
             cause = f"{type(error).__name__} at {place.filename}:{place.lineno}"
             self.stop(ChatError(f"a thread of the subscription died of {cause}"))
-            for feed in list(self.feeds):
+            for feed in self.feeds.copy():
                 self.dispatch(feed, Notice.CLOSE)
 
-    # Commands
+    # Jobs
 
-    def _acknowledge(self, feed: Feed, connection: Connection, ack: Acknowledge) -> None:
-        request = pb.AcknowledgeRequest(
-            topic_id=feed.topic.id, last_ack_sequence=ack.sequence, subscription_id=ack.subscription_id
-        )
+    def _call(self, feed: Feed, call: Callable[[], Event]) -> None:
+        thread = threading.current_thread()
+        self._in_call.add(thread)
         try:
-            cursor = self._call(connection, rpc.Acknowledge, request, ack).last_ack_sequence
-            if cursor < ack.sequence:
-                raise RpcError(f"the server answered the ACK of {ack.sequence} with the cursor {cursor}", "INTERNAL")
-            answer = AckAnswered(ack, cursor)
-        except ChatError as error:
-            answer = AckAnswered(ack, error=error.with_traceback(None))
+            answer = call()
+        finally:
+            self._in_call.discard(thread)
         self.dispatch(feed, answer)
-
-    def _probe(self, feed: Feed, connection: Connection, probe: Probe, queued: int) -> None:
-        request = pb.HistoryRequest(topic_id=feed.topic.id, limit=1)
-        if probe.question is Question.HEAD:
-            request.before_sequence = MAX_SEQUENCE
-        else:
-            request.after_sequence = max(probe.after, queued)
-        try:
-            answer = ProbeAnswered(probe)
-            if probe.question is Question.PING:
-                self._call(connection, rpc.GetTopic, pb.GetTopicRequest(id=feed.topic.id), probe)
-            elif found := self._call(connection, rpc.History, request, probe).messages:
-                answer = ProbeAnswered(probe, found[0].sequence)
-        except ChatError as error:
-            answer = ProbeAnswered(probe, error=error.with_traceback(None))
-        self.dispatch(feed, answer)
-
-    def _call(
-        self,
-        connection: Connection,
-        method: rpc.Method[rpc.Request, rpc.Response],
-        request: rpc.Request,
-        command: Acknowledge | Probe,
-    ) -> rpc.Response:
-        bearer = self.transport.endpoint.auth.bearer(command.reuse_token)
-        with fork.gate:
-            return connection.call(method, request, bearer, command.deadline)
 
     def _cancel(self, connection: Connection, silent: bool) -> None:
         with fork.gate:
@@ -262,5 +307,5 @@ class Driver:
                 self.transport.retire_connections()
             connection.close()
         with self.lock:
-            self.cancelling -= 1
+            self._cancelling -= 1
             self.changed.notify_all()

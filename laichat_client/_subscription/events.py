@@ -42,6 +42,8 @@ class Probe(NamedTuple):
     after: int
     deadline: float
     reuse_token: bool
+    shared: bool
+    """Whether to use the client's shared connection, because nobody is reading the stream's."""
 
 
 class Cancel(NamedTuple):
@@ -104,10 +106,14 @@ class Notice(enum.Enum):
     """The events that carry no data."""
 
     TICK = enum.auto()
+    """A timer is due."""
     MARKED = enum.auto()
+    """An ACK may have become due."""
     FLUSH = enum.auto()
     PROBE_NOW = enum.auto()
+    """``drain`` wants to know whether a quiet stream is alive."""
     STOP = enum.auto()
+    """Open no further stream. The present one stays for the last marks."""
     CLOSE = enum.auto()
     FORK_BEGINS = enum.auto()
     FORK_PAUSES = enum.auto()

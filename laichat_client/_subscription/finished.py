@@ -7,7 +7,6 @@ from bisect import bisect_left
 
 LIMIT = 1_000_000
 UNFINISHED = 0
-_MOST_UNPACKED = 20_000
 
 
 def fingerprint(message_id: str) -> int:
@@ -26,23 +25,15 @@ class Finished:
         # Sequences and fingerprints alternate in one array, so that Ctrl-C cannot part a pair.
         self._pairs = array("q")
         self.highest = 0
-        self.unpacked: dict[int, str] = {}
-        """The ids of the latest messages. Most are forgotten before anything needs them in the array."""
-
-    def pack(self) -> None:
-        unpacked, self.unpacked = self.unpacked, {}
-        for sequence, message_id in unpacked.items():
-            self.set(sequence, fingerprint(message_id))
 
     def get(self, sequence: int) -> int:
-        self.pack()
         at = self._find(sequence)
-        return self._pairs[at + 1] if at < len(self._pairs) and self._pairs[at] == sequence else UNFINISHED
+        if at < len(self._pairs) and self._pairs[at] == sequence:
+            return self._pairs[at + 1]
+        return UNFINISHED
 
     def set(self, sequence: int, value: int) -> bool:
         """Return ``False`` if there is no room. The oldest entries stay, as they are replayed first."""
-        if self.unpacked:
-            self.pack()
         pairs = self._pairs
         if sequence > self.highest and len(pairs) < 2 * LIMIT:
             self.highest = sequence
@@ -59,25 +50,21 @@ class Finished:
 
     def end_of_run(self, after: int) -> int:
         """Return the last of the finished sequences that directly follow this one, or that sequence itself."""
-        self.pack()
         start = self._find(after + 1)
         try:
-            end = self._pairs.index(UNFINISHED, start) - 1
+            end = self._pairs.index(UNFINISHED, start) - 1  # No sequence is 0, so this finds a fingerprint.
         except ValueError:
             end = len(self._pairs)
         return self._pairs[end - 2] if end > start else after
 
     def forget_up_to(self, sequence: int) -> None:
-        self.unpacked = {key: value for key, value in self.unpacked.items() if key > sequence}
-        if len(self.unpacked) > _MOST_UNPACKED:
-            self.pack()
         del self._pairs[: self._find(sequence + 1)]
         self.highest = self._pairs[-2] if self._pairs else 0
 
     def forget_from(self, sequence: int) -> None:
-        self.pack()
         del self._pairs[self._find(sequence) :]
         self.highest = self._pairs[-2] if self._pairs else 0
 
     def _find(self, sequence: int) -> int:
+        """Return the index of the first pair whose sequence is not below this one."""
         return 2 * bisect_left(range(0, len(self._pairs), 2), sequence, key=self._pairs.__getitem__)

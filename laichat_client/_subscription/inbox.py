@@ -1,245 +1,170 @@
-"""The bounded queue between the reader threads and the application.
+"""The bounded queue between the reader threads and the application, and all waiting on it.
 
-Frames wait as bytes, and the consumer's thread decodes them as it takes them. A delivery enters the
-ledger as it leaves the queue. Sequences ascend, so no ACK can pass a message that is still queued.
+Each topic's frames are in its ``Feed``. The inbox serves the topics in rotation, and each keeps its order.
 
 Application threads run this code, so it is written to survive Ctrl-C or a signal handler at any line.
 """
 
 from __future__ import annotations
 
-import contextlib
 import queue
-import threading
 from collections import deque
-from collections.abc import Callable
 from typing import Any
 
-from .._calls.paging import DECODE_ERRORS, garbled
 from .._process.clock import monotonic
 from .._process.signals import Condition, reentrant_lock
-from .._proto import chat_pb2 as pb
-from .._transport.checks import MAX_SEQUENCE
-from .._transport.connection import Connection
-from ..errors import UnavailableError
-from ..models import Message, Topic
-from .delivery import Delivery, Origin
-from .events import Open
-from .ledger import Ledger
-from .machine import Machine
+from .delivery import Delivery, is_current
+from .feed import Bounds, Feed
 
-_LARGE_FRAME_BYTES = 32 << 10
-# Reading a timestamp costs a backfill a tenth of its time, so the ledger keeps a small frame in its place.
-_KEPT_FRAME_BYTES = 1 << 10
-_BURST, _BURST_GAP = 3, 0.0002  # This many frames in a row, with no longer wait between them, are a burst.
+# This many deliveries in a row, with no longer wait between them, are a burst.
+_BURST = 3
+_BURST_GAP = 0.0002
 _BURST_PAUSE = 0.005  # A longer pause was no faster.
 
-_parse = pb.DeliveryMessage.FromString
 
-
-class _LargeFrame:
-    """A frame that the reader has decoded, so that the allocator can reuse its bytes for the next one."""
-
-    def __init__(self, frame: bytes) -> None:
-        self.decoded, self._size = _parse(frame), len(frame)
-
-    def __len__(self) -> int:
-        return self._size
-
-
-def decode(frame: bytes) -> pb.DeliveryMessage:
-    try:
-        return _parse(frame)
-    except DECODE_ERRORS:
-        raise garbled() from None
-
-
-def peek(frame: bytes | _LargeFrame) -> pb.Message:
-    """Return a queued frame's message. A garbled one reads as empty here, and is reported when it is taken."""
-    with contextlib.suppress(*DECODE_ERRORS):
-        return (_parse(frame) if isinstance(frame, bytes) else frame.decoded).message
-    return pb.Message()
-
-
-def oldest_posted_at(ledger: Ledger, first_queued: pb.Message | None) -> float:
-    """Return when the oldest unmarked message that was received was posted, or 0.0 if there is none."""
-    for entries in (ledger.unmarked, ledger.awaiting_replay):
-        for _, posted in entries.values():
-            return posted if isinstance(posted, float) else _seconds(peek(posted))
-    return _seconds(first_queued) if first_queued else 0.0
-
-
-def _seconds(message: pb.Message) -> float:
-    stamp = message.created_at
-    return stamp.seconds + stamp.nanos * 1e-9
-
-
-class Feed:
-    """All that the threads share about one topic. The subscription's lock guards it."""
-
-    origin: Origin
-
-    def __init__(self, topic: Topic, machine: Machine, ledger: Ledger, lock: threading.RLock) -> None:
-        self.topic = topic
-        self.machine = machine
-        self.ledger = ledger
-        self.lock = lock
-        self.frames: deque[bytes | _LargeFrame] = deque()
-        self.bytes_in = self.bytes_out = 0  # Two counters, so that the reader and the consumers write one each.
-        self.accepting = False  # Otherwise the reader's frames are discarded.
-        self.has_turn = False  # Whether it is in the inbox's line of topics.
-        self.held = False  # An agent that has enough of this topic's work leaves it out of that line.
-        self.has_received = False
-        self.wants_marks = False  # A copy of the machine's answer, so that a mark costs one lookup.
-        self.reader_wakeup = Condition(lock)
-        self.to_open: Open | None = None
-        self.connection: Connection | None = None
-        self.asking_for_token = False
-        self.timer_at = 0.0
-
-    def require_current(self, command: Open) -> None:
-        if self.machine.stream.number != command.stream:
-            raise UnavailableError("the stream was cancelled")
+class Halted(Exception):
+    """``get`` must not hand anything out until its caller has seen to a stop, a failure or a new topic."""
 
 
 class Inbox(queue.Queue[Any]):
-    """Readers ``put`` a feed and a frame, and consumers ``get`` deliveries.
+    """Readers ``put`` a feed and a frame, and consumers ``get`` deliveries. ``maxsize`` applies to each topic.
 
-    ``queue`` is the line of topics that have frames: they take turns, and each keeps its order. The
-    methods are overridden because the standard ones know nothing of bytes, and wake the other side
-    for every item.
+    ``put`` and ``get`` are overridden because the standard ones know nothing of bytes, and wake the other
+    side for every item. Marks take the place of ``task_done``.
     """
 
     queue: deque[Feed]
+    """The topics that may have frames, in the order in which they are served."""
 
-    def __init__(self, max_count: int, max_bytes: int, wake_machine: Callable[[Feed], None]) -> None:
+    def __init__(self, max_count: int, max_bytes: int) -> None:
         super().__init__(max_count)
         self.lock = reentrant_lock()
         self.mutex = self.lock  # type: ignore[assignment]
         self.not_empty: Condition = Condition(self.lock)
-        self.bytes_each = max_bytes
-        """Each topic's share of ``max_queued_bytes``."""
+        self.bounds = Bounds(max_count, max_bytes)
+        self.feeds: list[Feed] = []
         self.halted = False
-        """While this is set, ``get`` raises ``Empty`` at once."""
-        self.drops = 0
-        self._wake_machine = wake_machine
+        self.ended_generations = 0
+        """A count that tells a batch when to look for deliveries that have gone stale."""
+        self._shut = False
+        self._listed: set[Feed] = set()  # The members of the queue, for a quick test.
+        self._held: set[Feed] = set()
+        self._put_back: deque[Delivery] = deque()
         self._sleepers = 0
         self._streak = 0
 
-    def put(self, item: tuple[Feed, bytes], block: bool = True, timeout: float | None = None) -> None:
-        """Append a frame, waiting for room. A topic's empty queue admits any size.
+    def add(self, feeds: list[Feed]) -> None:
+        with self.lock:
+            self.feeds += feeds
+            self.bounds.share_among(len(self.feeds))
 
-        A feed has only one reader, so the usual case needs no lock.
-        """
-        frame: bytes | _LargeFrame
+    def _qsize(self) -> int:
+        return len(self._put_back) + sum(len(feed.frames) for feed in self.feeds)
+
+    def full(self) -> bool:
+        """Return whether no topic has room."""
+        with self.lock:
+            return not any(feed.has_room(1, 1) for feed in self.feeds)
+
+    # The readers' side
+
+    def put(self, item: tuple[Feed, bytes], block: bool = True, timeout: float | None = None) -> None:
+        """Append a frame, or raise ``Full``. The usual case takes no lock."""
         feed, frame = item
-        if (size := len(frame)) >= _LARGE_FRAME_BYTES:
-            with contextlib.suppress(*DECODE_ERRORS):  # A garbled frame is reported when its turn comes.
-                frame = _LargeFrame(item[1])
-        frames, feed.machine.frame_at = feed.frames, monotonic()  # Before the check below: drop() replaces the deque.
-        if feed.bytes_in - feed.bytes_out + size > self.bytes_each or len(frames) >= self.maxsize:
-            self._wait_for_room(feed)
-        if feed.accepting:
-            frames.append(frame)
-            feed.bytes_in += size
-            finished = feed.ledger.finished
-            if not feed.has_turn or self._sleepers or (finished and finished.highest > feed.ledger.newest):
-                with self.lock:
-                    self.skip_finished(feed)
-                    self.offer(feed)
+        deadline = None if timeout is None else _deadline(timeout)
+        while not feed.append(frame, monotonic()):
+            if not block or not self._wait_for_room(feed, deadline):
+                raise queue.Full
+        if self._sleepers or feed not in self._listed or feed.ledger.replaying:
+            with self.lock:
+                feed.skip_finished()
+                self._offer(feed)
 
     def put_page(self, feed: Feed, page: list[bytes]) -> None:
         """Append a backfill's frames, half a queue at a time, which is what a wait frees. The lock must be held."""
         step = max(self.maxsize // 2, 1)
         for start in range(0, len(page), step):
-            frames = page[start : start + step]
-            size, feed.machine.frame_at = sum(map(len, frames)), monotonic()
-            if feed.bytes_in - feed.bytes_out + size > self.bytes_each or len(feed.frames) + len(frames) > self.maxsize:
-                self._wait_for_room(feed)
-            if feed.accepting:
-                feed.frames.extend(frames)
-                feed.bytes_in += size
-                self.skip_finished(feed)
-                self.offer(feed)
-                self.not_empty.notify()  # The consumer can work on this page while the server prepares the next.
+            while not feed.extend(page[start : start + step], monotonic()):
+                self._wait_for_room(feed, None)
+            feed.skip_finished()
+            self._offer(feed)
+            self.not_empty.notify()  # The consumer can work on this page while the server prepares the next.
+
+    def _wait_for_room(self, feed: Feed, deadline: float | None) -> bool:
+        with self.lock:
+            self.not_empty.notify_all()  # A consumer that is letting frames gather need not wait any longer.
+            feed.block_reader()
+            in_time = feed.reader_wakeup.wait_until(lambda: not feed.reader_blocked, deadline)
+            if not in_time:
+                feed.unblock_reader()
+            return in_time
+
+    def _offer(self, feed: Feed) -> None:
+        """List a topic if it has frames to hand out, and wake a consumer for each."""
+        if feed.frames and feed not in self._held:
+            if feed not in self._listed:
+                self.queue.append(feed)
+                self._listed.add(feed)
+            if self._sleepers:
+                self.not_empty.notify(len(feed.frames))
+
+    # The consumers' side
 
     def get(self, block: bool = True, timeout: float | None = None) -> Delivery:
-        """Return the next delivery, or raise ``Empty``."""
-        line, deadline = self.queue, None if timeout is None else monotonic() + timeout
+        """Return the next delivery, or raise ``Empty`` or ``Halted``."""
+        deadline = None if timeout is None else _deadline(timeout)
         while True:
             with self.lock:
-                if self.halted or not (line or (block and self.wait(deadline))):
+                if delivery := self.take():
+                    return delivery
+                if not block or not self.wait(deadline):
                     break
-                if line and not self.halted:
-                    if not line[0].held and (delivery := self.take(line[0])) is not None:
-                        line.rotate(-1)
-                        return delivery
-                    self._end_turn()
-        raise queue.Empty  # Not inside the with: on Python 3.10, Ctrl-C at that moment would keep the lock.
+        # Not inside the with: on Python 3.10, Ctrl-C at that moment would keep the lock.
+        raise Halted if self.halted else queue.Empty
 
-    def get_many(self, batch: list[Delivery], count: int, size: int) -> int:
-        """Fill a batch up to a count or just past a size, and return the bytes added. The lock must be held."""
-        line, take, left = self.queue, self.take, size
-        while line and len(batch) < count and left > 0 and not self.halted:
-            feed = line[0]
-            before = feed.bytes_out
-            for _ in range(max((count - len(batch)) // len(line), 1)):
-                if (delivery := take(feed)) is None:
-                    self._end_turn()
-                    break
-                batch.append(delivery)
-                if feed.bytes_out - before >= left:
-                    break
-            else:
-                line.rotate(-1)
-            left -= feed.bytes_out - before
-        return size - left
-
-    def take(self, feed: Feed, up_to: int = MAX_SEQUENCE) -> Delivery | None:
-        """Hand out one topic's next message, if there is one up to that sequence. The lock must be held."""
-        frames, ledger = feed.frames, feed.ledger
-        while frames:
-            frame = frames[0]
-            if replaying := (ledger.finished and ledger.finished.highest > ledger.newest):
-                self.skip_finished(feed)  # The reader appends before it takes the lock, so it may not have looked yet.
-                if not frames or frames[0] is not frame:
-                    continue
-            try:
-                decoded = _parse(frame) if type(frame) is bytes else frame.decoded  # type: ignore[union-attr]
-            except DECODE_ERRORS:
-                raise garbled() from None
-            message, size = decoded.message, len(frame)
-            sequence = message.sequence
-            if sequence > up_to:
-                return None
-            if sequence:  # A marker has none.
-                # Into the ledger before it leaves the queue: wherever Ctrl-C strikes, no ACK can pass it.
-                ledger.deliver(sequence, message.id, frame if size < _KEPT_FRAME_BYTES else _seconds(message))
-            feed.bytes_out += size
-            frames.popleft()
-            self._streak += 1
-            if replaying:
-                self.skip_finished(feed)
-            if feed.machine.reader_blocked:
-                self._wake_reader_if_half_empty(feed)
-            if sequence:
-                return Delivery(Message(message), decoded.replay, feed.origin, sequence, size)
-        if feed.machine.reader_blocked:  # In case Ctrl-C has cut the last take short.
-            self._wake_reader_if_half_empty(feed)
+    def take(self) -> Delivery | None:
+        """Return the next delivery if there is one now. The lock must be held."""
+        if self._put_back and (delivery := self.take_put_back()):
+            return delivery
+        feeds = self.queue
+        while feeds and not self.halted:
+            feed = feeds[0]
+            if feed not in self._held and (delivery := feed.take()):
+                feeds.rotate(-1)
+                self._streak += 1
+                return delivery
+            self._listed.discard(feed)
+            feeds.popleft()
+            self._offer(feed)  # Its reader may have added a frame while it still counted as listed.
         return None
 
-    def _end_turn(self) -> None:
-        feed = self.queue[0]
-        feed.has_turn = False
-        self.queue.popleft()
-        self.offer(feed)  # Its reader may have added a frame just before has_turn was cleared.
+    def take_from(self, feed: Feed, up_to: int) -> Delivery | None:
+        """Return one topic's next delivery, if there is one up to that sequence. The lock must be held."""
+        if self.halted:
+            return None
+        self._streak += 1
+        return feed.take(up_to)
+
+    def put_back(self, deliveries: list[Delivery]) -> None:
+        """Have deliveries handed out again, ahead of all others."""
+        with self.lock:
+            self._put_back.extendleft(reversed(deliveries))
+            self.not_empty.notify_all()
+
+    def take_put_back(self) -> Delivery | None:
+        """The lock must be held."""
+        while self._put_back and not self.halted:
+            if is_current(delivery := self._put_back.popleft()):
+                return delivery
+        return None
 
     def wait(self, deadline: float | None) -> bool:
         """Wait for a frame, with the lock held. It may return early; ``False`` means halted or timed out."""
         left = None if deadline is None else deadline - monotonic()
         if self.halted or (left is not None and left <= 0):
             return False
-        streak, self._streak = self._streak, 0
+        streak = self._streak
+        self._streak = 0
         if streak >= _BURST:
             # Waking the consumer for each message of a burst passes the GIL back and forth, which halves
             # the rate. So let some gather. A lone message follows no streak, and is not delayed.
@@ -255,52 +180,46 @@ class Inbox(queue.Queue[Any]):
             self._streak += streak
         return True
 
-    def offer(self, feed: Feed) -> None:
-        """Put a topic in the line if it has frames to hand out."""
-        if feed.frames and not feed.held:
-            if not feed.has_turn:
-                self.queue.append(feed)
-                feed.has_turn = True
-            if self._sleepers:
-                self.not_empty.notify()
+    # Holding back. The lock must be held for these.
 
-    def skip_finished(self, feed: Feed) -> None:
-        """Pass over replays of marked messages at the front, so that they are acknowledged without a ``get``."""
-        frames, ledger = feed.frames, feed.ledger
-        while frames and ledger.finished and ledger.finished.highest > ledger.newest:
-            message = peek(frames[0])
-            if not ledger.skip_if_finished(message.sequence, message.id):
-                return
-            feed.bytes_out += len(frames.popleft())
-            self._wake_reader_if_half_empty(feed)
-            if feed.wants_marks:
-                self._wake_machine(feed)
+    def shut(self) -> None:
+        """Halt for good."""
+        self._shut = True
+        self.pause()
 
-    def drop(self, feed: Feed) -> None:
-        """Discard the frames of a stream that has ended. The server will send them again."""
-        if feed.frames and (oldest := peek(feed.frames[0])).sequence:
-            feed.ledger.awaiting_replay[oldest.sequence] = 0, _seconds(oldest)
-        # A new deque, since a signal handler may have interrupted a take from the old one.
-        feed.accepting, feed.frames = False, deque()
-        self.drops += 1
-        self._wake_reader_if_half_empty(feed)
+    def pause(self) -> None:
+        """Halt until ``resume``."""
+        self.halted = True
         self.not_empty.notify_all()
 
-    def _wait_for_room(self, feed: Feed) -> None:
-        with self.lock:
-            if not feed.frames:
-                return
-            self.not_empty.notify_all()  # A consumer that is letting frames gather need not wait any longer.
-            feed.machine.reader_blocked = True
-            if feed.wants_marks:
-                self._wake_machine(feed)
-            feed.reader_wakeup.wait_until(lambda: not feed.machine.reader_blocked)
-            feed.machine.frame_at = monotonic()
+    def resume(self) -> None:
+        self.halted = self._shut
 
-    def _wake_reader_if_half_empty(self, feed: Feed) -> None:
-        # Waking the reader for each free place would pass the GIL back and forth too.
-        if not feed.frames or (
-            2 * len(feed.frames) <= self.maxsize and 2 * (feed.bytes_in - feed.bytes_out) <= self.bytes_each
-        ):
-            feed.reader_wakeup.notify_all()
-            feed.machine.reader_blocked = False
+    def hold(self, feed: Feed) -> None:
+        """Leave a topic's frames in its queue until ``release``, or until its generation ends."""
+        self._held.add(feed)
+
+    def release(self, feed: Feed) -> None:
+        self._held.discard(feed)
+        self._offer(feed)
+
+    def end_generation(self, feed: Feed) -> None:
+        self._held.discard(feed)
+        self.ended_generations += 1
+        self.not_empty.notify_all()
+
+    # These need no lock.
+
+    def is_held(self, feed: Feed) -> bool:
+        return feed in self._held
+
+    def disown(self) -> None:
+        """Halt in a forked child, where a thread that is gone may hold the lock."""
+        self._shut = True
+        self.halted = True
+
+
+def _deadline(timeout: float) -> float:
+    if timeout < 0:
+        raise ValueError("timeout must not be negative")
+    return monotonic() + timeout

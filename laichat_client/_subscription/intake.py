@@ -12,11 +12,12 @@ from dataclasses import dataclass, field, replace
 from .._calls.service import Service
 from .._process.clock import monotonic
 from .._transport.checks import TopicLike
-from .delivery import Delivery, origin_of, size_of
-from .engine import Engine, SubscriptionStats
-from .inbox import Feed
+from .delivery import Delivery, is_current, origin_of, size_of
+from .engine import Engine
+from .feed import Feed
 from .lifecycle import close_all, open_engine
 from .options import AllTopics, SubscriptionOptions
+from .stats import SubscriptionStats
 
 MAX_UNMARKED = 5000
 """The most unmarked deliveries of one topic that an agent is given."""
@@ -113,10 +114,9 @@ class Intake:
 
     def is_pending(self, delivery: Delivery) -> bool:
         """Whether the delivery is unmarked, and its generation is live. It takes no lock."""
-        origin = origin_of(delivery)
-        ledger = origin.feed.ledger
+        ledger = origin_of(delivery).feed.ledger
         # The generation comes last, or the next one's delivery of this sequence could pass for this one.
-        return delivery.message.sequence in ledger.unmarked and origin.generation == ledger.live
+        return delivery.message.sequence in ledger.unmarked and is_current(delivery)
 
     def generation(self, delivery: Delivery) -> int:
         """Return the generation of its topic in which the delivery was handed out."""
@@ -125,7 +125,9 @@ class Intake:
     def is_flowing(self, delivery: Delivery) -> bool:
         """Whether a new message in the delivery's topic would be taken at once. It takes no lock."""
         feed = origin_of(delivery).feed
-        return feed.machine.delivering and not feed.held and not self.is_stopped()
+        return (
+            feed.machine.delivering and feed.connected and not (self._engine.inbox.is_held(feed) or self.is_stopped())
+        )
 
     def _admit(self, delivery: Delivery) -> float:
         """Count a delivery against the bounds, and return when it arrived."""
@@ -167,12 +169,12 @@ class Intake:
         load.held = True
         if load.held_at is None:
             load.held_at = monotonic()
-        self._engine.hold(feed, True)
+        self._engine.inbox.hold(feed)
 
     def _release(self, feed: Feed, load: _Load) -> None:
         load.held = False
         load.released_at = monotonic()
-        self._engine.hold(feed, False)
+        self._engine.inbox.release(feed)
 
 
 def _arrival(load: _Load, delivery: Delivery) -> float:

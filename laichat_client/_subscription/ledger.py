@@ -14,22 +14,26 @@ has, up to the **seam**, and ``catch_up`` drops those.
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TypeAlias
 
 from .._transport.checks import MAX_SEQUENCE
 from .finished import UNFINISHED, Finished, fingerprint
 
+Posted: TypeAlias = float | bytes
+"""When a message was posted, or a frame that says so. The ledger only keeps it, for the lag."""
+
 
 class Ledger:
-    def __init__(self, remember: bool = False, position: int | None = None) -> None:
+    def __init__(self, remember: bool = False, position: int | None = None, *, borrowed: bool = False) -> None:
         self.generation = 0
         self.live: int | None = None
         """The generation whose marks count, or ``None`` between generations."""
-        self.newest, self.newest_id = 0, ""
-        """The last message that this generation handed out."""
-        self.unmarked: dict[int, tuple[int, Any]] = {}
-        """For each unmarked sequence, the one before it, and the inbox's record of when it was posted."""
-        self.awaiting_replay: dict[int, tuple[int, Any]] = {}
+        self.newest = 0
+        """The last sequence that this generation handed out."""
+        self.newest_id = ""
+        self.unmarked: dict[int, tuple[int, Posted]] = {}
+        """For each unmarked sequence, the one before it, and when it was posted."""
+        self.awaiting_replay: dict[int, tuple[int, Posted]] = {}
         """The same for earlier streams, until the next one delivers. It keeps the lag through an outage."""
 
         self.server_cursor = 0
@@ -38,13 +42,20 @@ class Ledger:
         """The server is known to replay nothing up to here."""
         self.unconfirmed_ack = 0
         """What an ended generation could acknowledge but never saw confirmed, or 0."""
-
-        self.position, self.position_id = position, ""
-        """With ``after=``, where the next backfill starts, and the last message handed out, which shows a restore."""
         self.last_subscription_id: str | None = None
         """That of the last stream to deliver. Its first frame showed where the server's cursor was."""
-        self.finished = Finished() if remember or position is not None else None
-        self._lost_marks: dict[int, int] = {}
+
+        self.position = position
+        """With ``after=``, where the next backfill starts."""
+        self.position_id = ""
+        """The id of the last message handed out. If the server no longer has it, its database was restored."""
+        self.borrowed_position = borrowed
+        """The position only serves to read a new topic from its start, until the server's cursor takes over."""
+        self._last_backfilled = 0
+
+        self._always_remembered = remember or position is not None
+        self.finished = Finished() if self._always_remembered else None
+        self._lost_marks: dict[int, int] = {}  # For each mark that did not count, the generation that lost it.
         self.start_stream()
 
     # Generations and streams
@@ -52,14 +63,16 @@ class Ledger:
     def begin(self) -> None:
         self.generation += 1
         self.live = self.generation
-        self.newest, self.newest_id = self.position or 0, self.position_id
+        self.newest = self.position or 0
+        self.newest_id = self.position_id
 
     def start_stream(self, seam: int = 0, seam_id: str = "") -> None:
         self.first = 0
         """The first sequence that the stream delivered. The server's cursor was below it."""
         self.ceiling = 0
         """The highest sequence that this stream may acknowledge."""
-        self.seam, self.seam_id = seam, seam_id
+        self.seam = seam
+        self.seam_id = seam_id
 
     def catch_up(self, sequence: int, message_id: str, subscription_id: str) -> bool:
         """Note a frame of a stream that has not ``joined`` yet. Return ``False`` if it shows a restored database."""
@@ -75,7 +88,9 @@ class Ledger:
         return True
 
     def _note_first_frame(self, sequence: int, subscription_id: str) -> None:
-        self.first, self.last_subscription_id, self.awaiting_replay = sequence, subscription_id, {}
+        self.first = sequence
+        self.last_subscription_id = subscription_id
+        self.expect_no_replay()
         if self.server_cursor >= sequence:  # The database was restored, and the cursor went back with it.
             self.server_cursor = 0
         self._note_stored(sequence - 1)
@@ -96,30 +111,88 @@ class Ledger:
             return
         if due := self.due:
             self._note_lost_mark(due, self.generation)
+        # A backfill that no stream has repeated cannot be acknowledged, so no ACK of it is missing.
         if self.ackable and (self.position is None or self.first):
             self.unconfirmed_ack = self.ackable if self.ackable > self.stored else 0
         if self.position is not None:
-            self.position, self.position_id = self.ackable, self.newest_id
+            self.position = self.ackable
+            self.position_id = self.newest_id
         if self.finished:
-            self.finished.pack()
             for sequence in self.unmarked:
                 self.finished.set(sequence, UNFINISHED)
         self.awaiting_replay = self.unmarked or self.awaiting_replay
-        self.live, self.newest, self.newest_id, self.unmarked = None, 0, "", {}
+        self.live = None
+        self.newest = 0
+        self.newest_id = ""
+        self.unmarked = {}
         self.start_stream()
+
+    def disown(self) -> None:
+        """Let no mark count in a forked child. Unlike ``end``, this reads nothing that a thread may have left torn."""
+        self.live = None
+
+    def expect_replay(self, sequence: int, posted: Posted) -> None:
+        """Note a message that was received, and then dropped before it was handed out."""
+        self.awaiting_replay[sequence] = (0, posted)
+
+    def expect_no_replay(self) -> None:
+        """The earlier streams' messages are coming now, or never will."""
+        self.awaiting_replay = {}
+
+    # A position
+
+    def backfill_start(self) -> tuple[int | None, str]:
+        """Return the sequence after which a new stream needs a backfill, if it does, and an id to check."""
+        if self.position is not None and self.live is not None:  # A fork has replaced the stream.
+            return self.newest, self.newest_id
+        return self.position, self.position_id
+
+    def note_backfilled(self, sequence: int) -> None:
+        """Note how far a backfill has read."""
+        self._last_backfilled = sequence
+        self.expect_no_replay()
+
+    def restart_backfill(self) -> None:
+        """Read a new topic from its start again, after a restore. Its finished messages are skipped by their ids."""
+        self.end()
+        self.position = 0
+        self.position_id = ""
+
+    def return_position(self, cursor: int) -> None:
+        """Give up a borrowed position once the server's cursor is as good."""
+        if self.borrowed_position and cursor >= self.ackable:
+            self.borrowed_position = False
+            self.position = None
+            self.position_id = ""
+
+    def stranded(self) -> tuple[int, int] | None:
+        """After the last generation, return the range of unfinished messages that only a borrowed position had."""
+        if not self.borrowed_position or not self.awaiting_replay:
+            return None
+        first = min(self.awaiting_replay)
+        last = self._last_backfilled
+        if self.last_subscription_id is not None:
+            last = min(last, self.stored)
+        return (first, last) if first <= last else None
 
     # Messages
 
-    def deliver(self, sequence: int, message_id: str, posted: object) -> None:
+    def deliver(self, sequence: int, message_id: str, posted: Posted) -> None:
         if sequence > self.newest:
-            self.unmarked[sequence] = self.newest, posted
-            self.newest, self.newest_id = sequence, message_id
+            self.unmarked[sequence] = (self.newest, posted)
+            self.newest = sequence
+            self.newest_id = message_id
         else:
             # The proto promises ascending order. If a server breaks it, no further ACK may pass this message.
             self.unmarked = dict(sorted({sequence: (0, posted), **self.unmarked}.items()))
         if self.finished:
-            self.finished.unpacked[sequence] = message_id
+            self.finished.set(sequence, fingerprint(message_id))
             self.unconfirmed_ack = 0  # The replay has reached the application, so flush must not wait for more of it.
+
+    @property
+    def replaying(self) -> bool:
+        """Whether the next message may be one that was finished before."""
+        return self.finished is not None and self.finished.highest > self.newest
 
     def skip_if_finished(self, sequence: int, message_id: str) -> bool:
         """Count a replayed message as handed out and marked, if it was finished before."""
@@ -127,7 +200,8 @@ class Ledger:
             return False
         known = self.finished.get(sequence)
         if known == fingerprint(message_id):
-            self.newest, self.newest_id = sequence, message_id
+            self.newest = sequence
+            self.newest_id = message_id
             return True
         if known != UNFINISHED:  # Another message has its sequence, so a restore has removed all from here on.
             self.finished.forget_from(sequence)
@@ -153,15 +227,19 @@ class Ledger:
         return sequence <= passed or self.finished.set(sequence, fingerprint(message_id))
 
     def _note_lost_mark(self, sequence: int, generation: int) -> None:
-        """A mark that is lost twice shows a handler that cannot beat the connection, so start to remember."""
+        """A mark that is lost twice shows a handler that takes longer than a stream lives, so start to remember."""
         if not self.finished and self._lost_marks.setdefault(sequence, generation) != generation:
-            self.finished, self._lost_marks = Finished(), {}
+            self.finished = Finished()
+            self._lost_marks = {}
 
     # Acknowledging
 
     @property
     def ackable(self) -> int:
-        return next(iter(self.unmarked.values()), (self.newest,))[0]
+        """The end of the unbroken run of marked messages."""
+        for before, _ in self.unmarked.values():
+            return before
+        return self.newest
 
     @property
     def due(self) -> int:
@@ -172,7 +250,9 @@ class Ledger:
     @property
     def repeatable(self) -> int:
         """A sequence whose ACK changes nothing, and so only tests that the stream is still the active one, or 0."""
-        return self.server_cursor if self.first and self.server_cursor <= max(self.first, self.ackable) else 0
+        if self.first and self.server_cursor <= max(self.first, self.ackable):
+            return self.server_cursor
+        return 0
 
     @property
     def marked_up_to(self) -> int:
@@ -182,6 +262,14 @@ class Ledger:
         if self.unmarked:
             return self.ackable
         return max(self.finished.end_of_run(max(self.newest, self.position or 0)), self.unconfirmed_ack)
+
+    def reach(self, head: int | None, *, unfinished_queued: bool) -> int:
+        """Return how far the stream can acknowledge remembered marks. After a restore, some are never replayed."""
+        if not self.finished or (self.unconfirmed_ack and not self._always_remembered):
+            return MAX_SEQUENCE  # Those marks were lost, and a flush must say so.
+        if self.unmarked or unfinished_queued:
+            return self.ackable
+        return MAX_SEQUENCE if head is None else max(head, self.newest)
 
     def confirm(self, cursor: int) -> None:
         """Record the cursor that the server returned for an ACK."""
@@ -198,5 +286,5 @@ class Ledger:
         """Drop what is remembered about messages that will not come again."""
         if self._lost_marks:
             self._lost_marks = {key: value for key, value in self._lost_marks.items() if key > self.stored}
-        if self.finished:
+        if self.finished and not self.borrowed_position:  # A restore sends a borrowed position back to the start.
             self.finished.forget_up_to(self.stored if self.position is None else self.ackable)

@@ -1,12 +1,11 @@
-"""Closing subscriptions, on request and at interpreter exit."""
+"""Opening subscriptions, and closing them on request and at interpreter exit."""
 
 from __future__ import annotations
 
 import atexit
 import logging
 import sys
-import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from .._process import fork, greenlets
 from .._process.clock import monotonic
@@ -15,11 +14,11 @@ from .._transport.transport import Transport
 from ..errors import ChatError
 from .engine import Engine
 from .events import Notice
+from .flush import Flush
 from .options import ALL_TOPICS, AllTopics
 
 log = logging.getLogger("laichat_client.subscription")
 
-_JOIN_TIMEOUT = 2.0  # Only a token provider or a call that hangs makes a thread take longer.
 _FLUSH_AFTER_CTRL_C = 0.5
 
 
@@ -32,62 +31,63 @@ def open_engine(engine: Engine, topics: list[TopicLike] | AllTopics, timeout: fl
         found = service.list_topics(scope) if topics is ALL_TOPICS else service.find_topics(topics, scope)
         engine.open(found, scope.deadline, follow_new=topics is ALL_TOPICS)
     except BaseException:
-        engine.driver.stop()  # close_all() skips an engine that has not started.
+        engine.begin_closing()  # close_all() skips an engine that has not started.
         close_all([engine])
         raise
     return engine
 
 
-def close_all(engines: Iterable[Engine], *, interrupted: bool = False) -> None:
+def close_client(transport: Transport) -> None:
+    """Close a client's subscriptions, and then its transport, which their last ACKs need."""
+    transport.begin_closing()  # First, so that no further subscription can start.
+    engines = [engine for engine in _running() if engine.transport is transport]
+    close_all(engines, after_flush=transport.close)
+
+
+def close_all(
+    engines: Iterable[Engine], *, interrupted: bool = False, after_flush: Callable[[], None] | None = None
+) -> None:
     """Close subscriptions side by side, so that a dead server costs one timeout and not one each."""
-    engines = [engine for engine in engines if engine in fork.running()]
-    newly_closed = [engine for engine in engines if not engine.closed]
+    running = set(_running())
+    engines = [engine for engine in engines if engine in running]
+    newly_closed = {engine for engine in engines if not engine.closed}
     for engine in engines:
-        with engine.lock:
-            engine.closed = True
-            engine.driver.stop()
+        engine.begin_closing()
     hurry = interrupted or isinstance(sys.exc_info()[1], KeyboardInterrupt)
-    began = monotonic()
 
     def flush_and_join() -> None:
         try:
-            for engine, targets in [(engine, engine.request_flush()) for engine in engines]:
-                timeout = engine.transport.timeout
-                try:
-                    engine.await_flush(targets, began + (min(timeout, _FLUSH_AFTER_CTRL_C) if hurry else timeout))
-                except ChatError as error:
-                    if engine in newly_closed:
-                        log.warning("closed with marks unconfirmed, so their messages may be replayed: %s", error)
+            _flush(engines, newly_closed, hurry)
         finally:
             for engine in engines:
                 engine.driver.post(engine.driver.feeds, Notice.CLOSE)
+            if after_flush:
+                after_flush()
             for engine in engines:
-                _join(engine)
+                engine.driver.join()
+                fork.remove_stream_owner(engine)
 
     greenlets.run_blocking(flush_and_join, {thread for engine in engines for thread in engine.driver.threads.copy()})
 
 
-def _join(engine: Engine) -> None:
-    """The interpreter can hang at exit while a reader is still inside gRPC."""
-    driver = engine.driver
-    threads: set[threading.Thread] = set()
-    # Wait on the condition first: it releases the lock even if a signal handler interrupted its holder.
-    while count := len(driver.threads):
-        with driver.lock:
-            threads |= driver.threads
-            if not driver.changed.wait_until(lambda: len(driver.threads) != count, monotonic() + _JOIN_TIMEOUT):
-                break
-    for thread in threads - driver.threads:
-        thread.join(_JOIN_TIMEOUT)
-    fork.stream_owners.pop(engine, None)
+def _flush(engines: Iterable[Engine], to_report: set[Engine], hurry: bool) -> None:
+    began = monotonic()
+    flushes = {engine: Flush(engine.driver) for engine in engines}
+    for engine, flush in flushes.items():
+        timeout = engine.transport.timeout
+        if hurry:
+            timeout = min(timeout, _FLUSH_AFTER_CTRL_C)
+        try:
+            flush.wait(began + timeout)
+        except ChatError as error:
+            if engine in to_report:
+                log.warning("closed with marks unconfirmed, so their messages may be replayed: %s", error)
 
 
-def running(transport: Transport | None = None) -> list[Engine]:
-    """Return the subscriptions that are not closed: all of them, or those of one client."""
-    engines = [owner for owner in fork.running() if isinstance(owner, Engine)]
-    return [engine for engine in engines if transport in (None, engine.transport)]
+def _running() -> list[Engine]:
+    return [owner for owner in fork.running() if isinstance(owner, Engine)]
 
 
 @atexit.register
 def _close_at_exit() -> None:
-    close_all(running(), interrupted=isinstance(getattr(sys, "last_value", None), KeyboardInterrupt))
+    close_all(_running(), interrupted=isinstance(getattr(sys, "last_value", None), KeyboardInterrupt))

@@ -55,8 +55,9 @@ class SubscriptionOptions:
         """Return the application's own position in a topic. This may run its function."""
         if not callable(self.after):
             return None if self.after is checks.NOT_GIVEN else self.after
+        name = f"the position that after= returned for {topic.slug!r}"
         try:
-            name, position = f"the position that after= returned for {topic.slug!r}", self.after(topic)
+            position = self.after(topic)
         except StopIteration as error:  # It would end the application's loop as if all were well.
             raise RuntimeError(f"after= raised StopIteration for {topic.slug!r}") from error
         if position is None:

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from .._transport import checks
-from ..errors import ClosedError
+from .batches import batches
 from .delivery import Delivery, origin_of
 from .drain import drain
-from .engine import Engine, SubscriptionStats
+from .engine import Engine
+from .flush import Flush
 from .lifecycle import close_all
+from .stats import SubscriptionStats
 
 Self = TypeVar("Self", bound="_Deliveries")
 
@@ -34,8 +36,8 @@ class _Deliveries:
         Raises ``ClosedError`` after ``stop`` or ``close``, and a terminal failure at once.
         """
         delivery = self._engine.get(None if timeout is None else checks.seconds("timeout", timeout))
-        if delivery is None and self._engine.driver.stopped:
-            raise ClosedError("the subscription is stopped; subscribe again for more")
+        if delivery is None:
+            self._engine.driver.require_running()
         return delivery
 
     def batches(self, size: int, max_wait: float = 1.0) -> Iterator[list[Delivery]]:
@@ -44,7 +46,7 @@ class _Deliveries:
         Each waits for its first delivery, and then until it has ``size`` of them or ``max_queued_bytes``,
         or ``max_wait`` seconds have passed. It ends as iteration does.
         """
-        return self._engine.batches(checks.integer("size", size, least=1), checks.seconds("max_wait", max_wait))
+        return batches(self._engine, checks.integer("size", size, least=1), checks.seconds("max_wait", max_wait))
 
     def drain(self, idle: float = 2.0) -> Iterator[Delivery]:
         """Iterate up to the newest message there is now. Mark the deliveries as usual.
@@ -62,20 +64,24 @@ class _Deliveries:
         marks are not remembered. Another subscription's delivery raises ``ValueError``, and nothing is marked.
         """
         engine = self._engine
-        if type(delivery) is Delivery and delivery._origin.feed.lock is engine.lock:  # noqa: SLF001
+        # One delivery is the usual case, and skips the checks of a list.
+        if type(delivery) is Delivery and origin_of(delivery).feed.lock is engine.lock:
             with engine.lock:
                 return engine.mark(delivery)
-        if not isinstance(delivery, Iterable) or isinstance(delivery, (str, bytes)):
-            deliveries = [delivery]
-        else:
-            deliveries = list(delivery)
-        for kind in set(map(type, deliveries)) - {Delivery}:
-            raise TypeError(f"mark_processed() takes a Delivery or a list of them, not {kind.__name__}")
-        for origin in set(map(origin_of, deliveries)):
-            if origin.feed.lock is not engine.lock:
-                raise ValueError(f"a delivery of {origin.feed.topic.slug!r} belongs to another subscription")
+        deliveries = self._own_deliveries(delivery)
         with engine.lock:
-            return all(list(map(engine.mark, deliveries)))
+            counted = list(map(engine.mark, deliveries))
+        return all(counted)
+
+    def _own_deliveries(self, given: Delivery | Iterable[Delivery]) -> list[Delivery]:
+        is_list = isinstance(given, Iterable) and not isinstance(given, (str, bytes))
+        deliveries: list[Any] = list(given) if is_list else [given]  # type: ignore[arg-type]
+        if strangers := set(map(type, deliveries)) - {Delivery}:
+            raise TypeError(f"mark_processed() takes a Delivery or a list of them, not {strangers.pop().__name__}")
+        for origin in set(map(origin_of, deliveries)):
+            if origin.feed.lock is not self._engine.lock:  # Each subscription has one lock.
+                raise ValueError(f"a delivery of {origin.feed.topic.slug!r} belongs to another subscription")
+        return deliveries
 
     def flush(self, timeout: float | None = None) -> None:
         """Block until the server has confirmed all that can be acknowledged now. Not for signal handlers.
@@ -85,7 +91,7 @@ class _Deliveries:
         while a backfill has filled the queue, since no ACK can be sent until the backfill is read.
         """
         deadline = self._engine.transport.deadline(timeout)
-        self._engine.await_flush(self._engine.request_flush(), deadline)
+        Flush(self._engine.driver).wait(deadline)
 
     def stop(self) -> None:
         """End every loop. You can still mark the deliveries that you have. Safe in a signal handler."""
@@ -124,7 +130,7 @@ class Subscription(_Deliveries):
 class SubscriptionGroup(_Deliveries):
     """The deliveries of several topics, with the methods of ``Subscription``. Get one from ``Client.subscribe_many``.
 
-    Topics take turns, and each keeps its order. A terminal failure of one ends them all.
+    Topics are served in rotation, and each keeps its order. A terminal failure of one ends them all.
     """
 
     def stats(self) -> dict[str, SubscriptionStats]:

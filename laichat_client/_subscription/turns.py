@@ -13,8 +13,9 @@ import threading
 import time
 
 from .._process.clock import monotonic
-from .machine import Machine
+from .feed import Feed
 
+# All times are in seconds.
 _TURN = 0.01
 _QUIET = 0.0003
 _LONGEST_WAIT = 2.0  # After this a reader reads one frame out of turn, so that its stream does not look silent.
@@ -22,17 +23,18 @@ _LONGEST_WAIT = 2.0  # After this a reader reads one frame out of turn, so that 
 
 class Turns:
     def __init__(self) -> None:
-        self.holder: Machine | None = None
+        self.holder: Feed | None = None
         self._ends_at = 0.0
         self._next_in_line = threading.Lock()  # Only its holder polls, and the other readers sleep.
 
-    def take(self, reader: Machine) -> None:
+    def take(self, feed: Feed) -> None:
         if not self._next_in_line.acquire(timeout=_LONGEST_WAIT):
             return
         try:
             while self.holder and monotonic() < min(self.holder.frame_at + _QUIET, self._ends_at):
                 time.sleep(_QUIET)
-            self.holder, self._ends_at = reader, monotonic() + _TURN
+            self.holder = feed
+            self._ends_at = monotonic() + _TURN
         finally:
             self._next_in_line.release()
 

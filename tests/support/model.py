@@ -1,19 +1,22 @@
-"""The real machine and ledger between a model server and a model application, on a fake clock.
+"""The real feed, machine and ledger between a model server and a model application, on a fake clock.
 
-A ``World`` is one state. Each of its steps is what one thread does under one hold of the lock, and the
-comments name the code that it mirrors. ``explore`` tries every order of the steps, breadth first, so
-the trace of a failure is a shortest one.
+A ``World`` is one state. Each of its steps is what one thread does under one hold of the lock. Only the
+calls and the waiting are modelled; the rest is the SDK's own code. ``explore`` tries every order of the
+steps, breadth first, so the trace of a failure is a shortest one.
 
 Two worlds count as one state if they differ only in past times and in counts of failures. So every
 trace is real, but the rules that need minutes to pass are left to ``test_machine.py``.
 """
 
+import functools
 import math
+import threading
 from collections import deque
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from laichat_client import Backoff, ConfigError, SubscriptionReplacedError
+from laichat_client import Backoff, ConfigError, SubscriptionReplacedError, Topic
+from laichat_client._proto import chat_pb2 as pb
 from laichat_client._subscription.events import (
     AckAnswered,
     Acknowledge,
@@ -29,13 +32,16 @@ from laichat_client._subscription.events import (
     Ready,
     StreamEnded,
 )
+from laichat_client._subscription.feed import Bounds, Feed
 from laichat_client._subscription.ledger import Ledger
 from laichat_client._subscription.machine import Machine, Phase, Rules
 from laichat_client._transport.status import RetryPolicy
 from laichat_client.errors import DeadlineExceededError, FailedPreconditionError, RpcError, UnavailableError
 
-ABORTED, DOWN = RpcError("replaced", "ABORTED"), UnavailableError("down")
-STALE, TOO_LATE = FailedPreconditionError("stale"), DeadlineExceededError("no answer")
+ABORTED = RpcError("replaced", "ABORTED")
+DOWN = UnavailableError("down")
+STALE = FailedPreconditionError("stale")
+TOO_LATE = DeadlineExceededError("no answer")
 NETWORK_FAULTS = ("end_stream", "lose_ack", "lose_reply", "reject_ack", "silence_stream", "silence_connection", "delay")
 GAP = 10
 SHORT_WAIT = 0.25  # A longer timer that fires before the network has done its part is a fault.
@@ -68,11 +74,22 @@ class Scenario:
     cursor: int = 0
     machine: type = Machine
     ledger: type = Ledger
+    feed: type = Feed
 
 
 class Message(NamedTuple):
     sequence: int
     id: str
+
+
+@functools.cache
+def decoded_frame(message, subscription_id=""):
+    return pb.DeliveryMessage(message=message._asdict(), subscription_id=subscription_id)
+
+
+@functools.cache
+def frame(message):
+    return decoded_frame(message).SerializeToString()
 
 
 class Connection(NamedTuple):
@@ -91,7 +108,9 @@ class Connection(NamedTuple):
 
 class Violation(AssertionError):
     def __init__(self, rule, world):
-        self.rule, self.steps, trace = rule, [], world.trace
+        self.rule = rule
+        self.steps = []
+        trace = world.trace
         while trace:
             trace, step = trace
             self.steps.insert(0, " ".join(map(str, step)))
@@ -106,65 +125,113 @@ def shallow_copy(original):
 
 class World:
     def __init__(self, scenario):
-        self.scenario, self.trace, self.now = scenario, None, 1000.0
-        self.faults, self.events, self.posts = scenario.faults, scenario.events, scenario.posts
+        self.scenario = scenario
+        self.trace = None
+        self.now = 1000.0
+        self.faults = scenario.faults
+        self.events = scenario.events
+        self.posts = scenario.posts
+
         # The server.
         self.log = tuple(Message(GAP * n, f"old {GAP * n}") for n in range(1, scenario.backlog + 1))
-        self.cursor, self.active, self.restored, self.shift = scenario.cursor, None, False, 0
-        # The threads.
-        self.connection, self.frames, self.fork_stage, self.stopped = None, (), "", False
-        self.acks, self.replies, self.probes = (), (), ()
+        self.cursor = scenario.cursor
+        self.active = None
+        self.restored = False
+        self.shift = 0
+
+        # The threads, and the calls that are on their way.
+        self.connection = None
+        self.fork_stage = ""
+        self.stopped = False
+        self.acks = ()
+        self.replies = ()
+        self.probes = ()
+
         # The application.
-        self.held, self.flushing = (), None
+        self.held = ()
+        self.flushing = None
+
         # What only the invariants need.
-        self.handed = self.processed = self.counted = self.passed = frozenset()
-        self.handed_in, self.done_by_rival = 0, None
-        self.must_yield = self.ever_confirmed = self.streamed = False
+        self.handed = frozenset()
+        self.processed = frozenset()
+        self.counted = frozenset()
+        self.passed = frozenset()
+        self.handed_in = 0
+        self.done_by_rival = None
+        self.must_yield = False
+        self.ever_confirmed = False
+        self.streamed = False
 
         borrowed = scenario.mode == "new topic"
         self.has_position = borrowed or scenario.mode == "after"
-        rules = Rules(
-            "ops", 4, 3, SteadyBackoff(0.1, 0.1), first_timeout=None if borrowed else 4, borrowed_position=borrowed
-        )
-        self.ledger = scenario.ledger(scenario.mode == "remember", scenario.position if self.has_position else None)
+        position = scenario.position if self.has_position else None
+        self.ledger = scenario.ledger(scenario.mode == "remember", position, borrowed=borrowed)
+        rules = Rules("ops", 4, 3, SteadyBackoff(0.1, 0.1), first_timeout=None if borrowed else 4)
         self.machine = scenario.machine(rules, self.ledger, RetryPolicy(token_rotates=False))
+        # All copies of a world share these two. The lock is never released, and each step leaves the list empty.
+        lock = threading.RLock()
+        lock.acquire()
+        self.marks_reported = []
+        self.feed = scenario.feed(
+            Topic(pb.Topic(slug="ops")),
+            self.machine,
+            self.ledger,
+            service=None,
+            bounds=Bounds(scenario.room, 1 << 20),
+            lock=lock,
+            wake_machine=self.marks_reported.append,
+        )
         self.tell(Notice.TICK)
 
     def copy(self):
-        world = shallow_copy(self)
-        ledger = world.ledger = shallow_copy(self.ledger)
-        ledger.unmarked, ledger.awaiting_replay = ledger.unmarked.copy(), ledger.awaiting_replay.copy()
+        """Copy all that can change. ``copy.deepcopy`` would take most of the test's time."""
+        ledger = shallow_copy(self.ledger)
+        ledger.unmarked = ledger.unmarked.copy()
+        ledger.awaiting_replay = ledger.awaiting_replay.copy()
         ledger._lost_marks = ledger._lost_marks.copy()
         if ledger.finished:
             ledger.finished = shallow_copy(ledger.finished)
-            ledger.finished._pairs, ledger.finished.unpacked = (
-                ledger.finished._pairs[:],
-                ledger.finished.unpacked.copy(),
-            )
-        machine = world.machine = shallow_copy(self.machine)
-        machine.stream, machine._ledger = shallow_copy(machine.stream), ledger
+            ledger.finished._pairs = ledger.finished._pairs[:]
+
+        machine = shallow_copy(self.machine)
+        machine.stream = shallow_copy(machine.stream)
+        machine.acks = shallow_copy(machine.acks)
+        machine.probes = shallow_copy(machine.probes)
+        for part in (machine, machine.acks, machine.probes):
+            part._ledger = ledger
+
+        feed = shallow_copy(self.feed)
+        feed.frames = feed.frames.copy()
+        world = shallow_copy(self)
+        for owner in (feed, world):
+            owner.ledger = ledger
+            owner.machine = machine
+        world.feed = feed
         return world
 
     def key(self):
-        ledger, machine, stream = self.ledger, self.machine, self.machine.stream
+        ledger = self.ledger
+        machine = self.machine
+        acks = machine.acks
+        probes = machine.probes
         wait = machine.next_deadline() - self.now
         if machine.phase is Phase.ENDED:
             return hash((self.flushing, self.passed, ledger.stored, ledger.marked_up_to))
         return hash((
             (self.faults, self.events, self.posts, self.log, self.cursor, self.active, self.restored, self.shift),
-            (self.connection, self.frames, self.fork_stage, self.stopped, self.held, self.flushing),
+            (self.connection, tuple(self.feed.frames), self.fork_stage, self.stopped, self.held, self.flushing),
             (self.handed, self.processed, self.counted, self.streamed, self.passed, self.must_yield),
-            (self.ever_confirmed, self.streamed, self.done_by_rival, self.handed_in),
-            tuple([(ack[:3], ack is stream.ack) for ack in self.acks]),
-            tuple([(ack[:3], ack is stream.ack, *answer) for ack, *answer in self.replies]),
-            tuple([(probe[:3], probe is stream.probe, queued) for probe, queued in self.probes]),
+            (self.ever_confirmed, self.done_by_rival, self.handed_in),
+            tuple([(ack[:3], ack is acks.in_flight) for ack in self.acks]),
+            tuple([(ack[:3], ack is acks.in_flight, *answer) for ack, *answer in self.replies]),
+            tuple([(probe[:3], probe.shared, probe is probes.in_flight, after) for probe, after in self.probes]),
             tuple([value for value in vars(ledger).values() if type(value) in (int, str, type(None))]),
             (tuple(ledger.unmarked.items()), tuple(ledger._lost_marks.items())),
-            ledger.finished and (ledger.finished._pairs.tobytes(), tuple(ledger.finished.unpacked.items())),
-            (machine.phase, machine.reader_blocked, machine._paused, wait <= SHORT_WAIT, round(min(wait, 99))),
-            (stream.number, stream.backfilling, stream.head, stream.head_asked, stream.question, stream.flush_to),
-            (bool(stream.ack_at), bool(stream.ack_failures), bool(stream.fork_ack), bool(stream.rejected)),
-            machine.phase is Phase.SUSPECT and machine.frame_at > stream.suspected_at,
+            ledger.finished and ledger.finished._pairs.tobytes(),
+            (machine.phase, self.feed.reader_blocked, machine._paused, wait <= SHORT_WAIT, round(min(wait, 99))),
+            (machine.stream.number, machine.stream.backfilling, probes.head, probes.head_asked, probes._question),
+            (acks._flush_to, bool(acks._look_at), bool(acks.failures), acks.sent_for_fork, bool(acks.rejected)),
+            machine.phase is Phase.SUSPECT and self.feed.frame_at > probes.suspected_at,
         ))  # fmt: skip
 
     def require(self, condition, rule):
@@ -174,9 +241,10 @@ class World:
     # Which steps are possible
 
     def network_steps(self):
-        connection, steps = self.connection, []
+        connection = self.connection
+        steps = []
         cut_off = connection.command.stream if connection and connection.silent == "connection" else None
-        if connection and not cut_off and not self.machine.reader_blocked:
+        if connection and not cut_off and not self.feed.reader_blocked:
             if connection.page:
                 steps.append(("put",))
             elif connection.stage == "backfill" or (connection.stage != "read" and not connection.silent):
@@ -190,11 +258,12 @@ class World:
 
     def ordinary_steps(self):
         """The steps that must happen sooner or later, the most urgent first."""
-        steps = network = self.network_steps()
+        network = self.network_steps()
+        steps = network
         if self.fork_stage in ("pause_for_fork", "resume_after_fork"):
             steps = [(self.fork_stage,), *steps]
         steps = steps + [("mark", n) for n in range(len(self.held))]
-        steps += [("take",)] * bool(self.frames and not self.stopped) + [("post",)] * bool(self.posts)
+        steps += [("take",)] * bool(self.feed.frames and not self.stopped) + [("post",)] * bool(self.posts)
         wait = self.next_time() - self.now
         if wait <= SHORT_WAIT or (wait < math.inf and not network and not self.fork_stage):
             steps.append(("tick",))
@@ -205,7 +274,8 @@ class World:
     def steps(self):
         if self.machine.phase is Phase.ENDED:
             return []
-        steps, connection = self.ordinary_steps(), self.connection
+        steps = self.ordinary_steps()
+        connection = self.connection
         working = connection and connection.stage != "subscribe" and not connection.status and not connection.silent
         if not self.scenario.thorough and ("answer_probe", 0) in steps:
             return [("answer_probe", 0)]
@@ -238,7 +308,8 @@ class World:
             at = self.events.index(step[0])
             self.events = self.events[:at] + self.events[at + 1 :]
         getattr(self, step[0])(*step[1:])
-        if self.fork_stage == "waiting" and self.machine.ready_for_fork:
+        self.pass_on_marks()
+        if self.fork_stage == "waiting" and self.feed.ready_for_fork:
             self.fork_stage = "pause_for_fork"  # Other topics may take longer, so the pause is a step of its own.
         self.check_flush()
         return self
@@ -246,7 +317,8 @@ class World:
     # The driver
 
     def tell(self, event):
-        for command in self.machine.handle(event, self.now):
+        self.pass_on_marks()
+        for command in self.feed.handle(event, self.now):
             match command:
                 case Open():
                     self.require(not self.must_yield, "a stream was opened after a takeover")
@@ -259,26 +331,26 @@ class World:
                     self.require(0 < sequence <= ours.read, "an ACK covers what its stream has not delivered")
                     self.acks += (command,)
                 case Probe():
-                    self.probes += ((command, self.frames[-1].sequence if self.frames else 0),)
+                    self.probes += ((command, self.feed.probe_after(command)),)
                 case Cancel():  # ACKs that are on their way may still arrive.
-                    self.connection, self.probes = None, ()
+                    self.connection = None
+                    self.probes = ()
                 case Fail(error):
                     replaced = isinstance(error, SubscriptionReplacedError) and (self.active == RIVAL or self.forked)
                     lost = isinstance(error, ConfigError) and self.restored and self.scenario.mode == "after"
                     self.require(replaced or lost, "the subscription failed for no reason")
         if self.ledger.live is None and self.scenario.mode == "default":
             self.counted = self.promised()  # A mark behind an unmarked message dies with its generation.
-        if not self.machine.delivering:
-            self.frames, self.machine.reader_blocked = (), False
-            if self.connection and self.connection.page:
-                self.update(page=())
+        if not self.machine.delivering and self.connection and self.connection.page:
+            self.update(page=())
 
     @property
     def forked(self):
         return "fork" in self.scenario.events and self.events.count("fork") < self.scenario.events.count("fork")
 
-    def wake(self):
-        if self.machine.wants_marks:
+    def pass_on_marks(self):
+        if self.marks_reported:
+            self.marks_reported.clear()
             self.tell(Notice.MARKED)
 
     def next_time(self):
@@ -307,8 +379,7 @@ class World:
         self.tell(AckAnswered(ack, cursor, error))
 
     def answer_probe(self, n):
-        probe, queued = self.pop("probes", n)
-        after = max(probe.after, queued)
+        probe, after = self.pop("probes", n)
         found = {Question.HEAD: self.log[-1:], Question.NEXT: self.log_after(after), Question.PING: ()}[probe.question]
         self.tell(ProbeAnswered(probe, found[0].sequence if found else 0))
 
@@ -331,6 +402,7 @@ class World:
         command = self.connection.command
         self.update(stage="read" if command.after is None else "backfill")
         self.tell(Ready(command.stream))
+        self.feed.begin_stream()
 
     def backfill(self):
         if self.active is None:  # The restore has cut this connection.
@@ -339,67 +411,54 @@ class World:
         after = self.connection.command.after
         page = self.log_after(after)
         self.update(stage="read", page=page, backfilled=page[-1].sequence if page else after or -1)
+        self.feed.note_backfilled(max(self.connection.backfilled, 0))
         self.put()
 
     def read(self):
-        connection, ledger = self.connection, self.ledger
+        connection = self.connection
         message = connection.wire[0]
         self.update(wire=connection.wire[1:], read=message.sequence)
-        self.note_frame()
-        if not self.machine.delivering:
-            return
-        self.streamed |= self.active is not None
-        catching_up = not ledger.joined
-        if catching_up and not ledger.catch_up(*message, str(connection.command.stream)):
+        self.now += 1e-6
+        if self.machine.delivering:
+            self.streamed |= self.active is not None
+        try:
+            stream = str(connection.command.stream)
+            is_new = not self.feed.catching_up or self.feed.catch_up(decoded_frame(message, stream), self.now)
+        except UnavailableError as error:
             self.must_yield = False  # The stream is cut before its status, and no ACK is safe to test it with.
-            self.tell(StreamEnded(connection.command.stream, DOWN))
+            self.tell(StreamEnded(connection.command.stream, error))
             return
-        if not catching_up or message.sequence > ledger.seam:
+        if is_new:
             self.update(page=(message,))
             self.put()
-        if catching_up:
-            self.wake()
 
     def read_status(self):
         self.tell(StreamEnded(self.connection.command.stream, self.connection.status))
 
-    # The inbox
-
-    def note_frame(self):
-        self.now = self.machine.frame_at = self.now + 1e-6
-
     def put(self):
-        self.note_frame()
-        while self.connection and self.connection.page:
-            if len(self.frames) >= self.scenario.room:
-                self.machine.reader_blocked = True
-                self.wake()
+        self.now += 1e-6
+        while self.connection.page:
+            if not self.feed.append(frame(self.connection.page[0]), self.now):
+                self.feed.block_reader()
                 return
-            self.frames += self.connection.page[:1]
             self.update(page=self.connection.page[1:])
-            self.skip_finished()
-        if self.connection and (up_to := self.connection.backfilled):
+            self.feed.skip_finished()
+        if up_to := self.connection.backfilled:
             self.update(backfilled=0)
             self.tell(Backfilled(self.connection.command.stream, max(up_to, 0)))
-
-    def skip_finished(self):
-        ledger, skipped = self.ledger, False
-        while self.frames and ledger.finished and ledger.finished.highest > ledger.newest:
-            if not ledger.skip_if_finished(*self.frames[0]):
-                break
-            self.pop("frames")
-            self.machine.reader_blocked, skipped = False, True
-        if skipped:
-            self.wake()
 
     # The application
 
     def take(self):
-        message, generation = self.pop("frames"), self.ledger.live
+        delivery = self.feed.take()
+        self.require(delivery, "a finished message was left at the front of the queue")
+        message = Message(delivery.message.sequence, delivery.message.id)
+        generation = delivery._origin.generation
         if generation != self.handed_in:
             undisturbed = self.faults == self.scenario.faults and not self.restored
             self.require(not (undisturbed and message in self.handed), "a message was handed out twice")
-            self.handed_in, self.handed = generation, frozenset()
+            self.handed_in = generation
+            self.handed = frozenset()
             if self.scenario.mode == "default":
                 self.counted = frozenset()
         self.require(message not in self.handed, "a message was handed out twice")
@@ -408,23 +467,14 @@ class World:
         self.handed |= {message}
         self.counted -= {message}
         self.held += ((generation, message),)
-        self.ledger.deliver(*message, 0.0)
-        self.machine.reader_blocked = False
-        self.skip_finished()
 
     def mark(self, n):
         generation, message = self.pop("held", n)
         self.processed |= {message}
-        if generation == self.ledger.live:
-            self.ledger.mark(message.sequence)
-            self.counted |= {message}
-        elif self.ledger.mark_late(generation, *message):
-            if self.scenario.mode != "default":
-                self.counted |= {message}
-            self.skip_finished()
-        else:
+        if not self.feed.mark(generation, message.sequence, message):
             self.require(self.scenario.mode == "default" or self.restored, "a late mark did not count")
-        self.wake()
+        elif generation == self.ledger.live or self.scenario.mode != "default":
+            self.counted |= {message}
 
     def flush(self):
         self.flushing = self.ledger.marked_up_to, self.promised()
@@ -467,7 +517,9 @@ class World:
     def post(self):
         sequence = self.head + GAP - self.shift
         message = Message(sequence, f"{'new' if self.restored else 'old'} {sequence}")
-        self.log, self.posts, self.shift = (*self.log, message), max(self.posts - 1, 0), 0
+        self.log += (message,)
+        self.posts = max(self.posts - 1, 0)
+        self.shift = 0
         if self.connection and self.connection.command.stream == self.active and not self.connection.status:
             self.update(wire=(*self.connection.wire, message))
 
@@ -482,22 +534,28 @@ class World:
     def move_cursor(self, sequence):
         passed = [message for message in self.log_after(self.cursor) if message.sequence <= sequence]
         self.require(all(map(self.is_done, passed)), "an ACK passed unprocessed work")
-        self.cursor, self.passed = max(self.cursor, sequence), self.passed.union(passed)
+        self.cursor = max(self.cursor, sequence)
+        self.passed = self.passed.union(passed)
 
     def takeover(self, rival_works):
         # Nothing can reveal a takeover that follows the ACK which was to test for one.
         cleared = self.machine.phase is Phase.REJECTED and any(not error for _, _, error in self.replies)
-        self.active, self.must_yield = RIVAL, not (cleared or self.fork_stage)
+        self.active = RIVAL
+        self.must_yield = not (cleared or self.fork_stage)
         self.update(status=ABORTED)
         for message in self.log_after(self.cursor)[:rival_works]:
-            self.processed, self.done_by_rival = self.processed | {message}, message
+            self.processed |= {message}
+            self.done_by_rival = message
             self.move_cursor(message.sequence)
 
     def restore(self, kept, shift):
         """Keep some messages. The next one takes a sequence that was in use, or one between two such."""
         self.posts += len(self.log) - kept
-        self.log, self.restored, self.shift = self.log[:kept], True, shift
-        self.cursor, self.active = min(self.cursor, self.head), None
+        self.log = self.log[:kept]
+        self.restored = True
+        self.shift = shift
+        self.cursor = min(self.cursor, self.head)
+        self.active = None
         self.streamed &= not self.has_position
         if self.connection and self.connection.stage != "subscribe":
             self.end_stream()
@@ -544,9 +602,10 @@ class World:
 
     def promised(self):
         """The marked messages that directly follow the cursor, and that the server has never seen acknowledged."""
-        run, start = [], self.scenario.position if self.has_position else self.cursor
+        run = []
+        start = self.scenario.position if self.has_position else self.cursor
         for message in self.log:
-            if message in self.counted and not (self.restored and message in self.frames):
+            if message in self.counted and not (self.restored and frame(message) in self.feed.frames):
                 run.append(message)
             elif message.sequence > start or message == self.done_by_rival:
                 break
@@ -555,12 +614,13 @@ class World:
         return frozenset(unstored if self.streamed else ())
 
     def check_flush(self):
-        if self.machine.stream.backfilling and self.machine.reader_blocked:
+        if self.machine.stream.backfilling and self.feed.reader_blocked:
             return  # No ACK can go before the application reads on, so flush does not wait.
-        if self.counted and self.machine.is_stored(self.ledger.marked_up_to):
+        if self.counted and self.feed.is_stored(self.ledger.marked_up_to):
             self.require(not self.promised(), "flush would report marks as stored that are not")
-        if self.flushing and self.machine.is_stored(self.flushing[0]):
-            promised, self.flushing = self.flushing[1], None
+        if self.flushing and self.feed.is_stored(self.flushing[0]):
+            promised = self.flushing[1]
+            self.flushing = None
             self.require(promised & set(self.log) <= self.passed, "flush reported marks as stored that are not")
 
     def is_at_rest(self):
@@ -568,8 +628,8 @@ class World:
         connection = self.connection
         return (
             self.machine.phase is Phase.LIVE
-            and not (connection.status or connection.silent or self.fork_stage or self.machine.reader_blocked)
-            and not (self.machine.stream.ack_at or self.network_steps())
+            and not (connection.status or connection.silent or self.fork_stage or self.feed.reader_blocked)
+            and not (self.machine.acks._look_at or self.network_steps())
         )
 
     def check_rest(self):
@@ -580,17 +640,18 @@ class World:
         if self.machine.phase is Phase.ENDED:
             return True
         if self.held or self.posts or self.fork_stage or self.must_yield:
-            return self.stopped and self.machine.reader_blocked and not (self.held or self.fork_stage)
+            return self.stopped and self.feed.reader_blocked and not (self.held or self.fork_stage)
         if self.stopped:
             return self.is_at_rest() or not self.promised()
         return self.cursor >= self.head and all(map(self.is_done, self.log))
 
     def recovery_step(self):
-        steps, connection = self.ordinary_steps(), self.connection
+        steps = self.ordinary_steps()
+        connection = self.connection
         self.require(steps, "nothing more can happen")
         if steps == [("tick",)] and connection and connection.silent == "stream":
             # Before a stream's first frame and after a restore, only a message with a new sequence shows it to be dead.
-            known = max(self.machine.stream.head or 0, self.ledger.newest, self.ledger.seam, connection.read)
+            known = max(self.machine.probes.head or 0, self.ledger.newest, self.ledger.seam, connection.read)
             if self.head <= known and (self.restored or not connection.read):
                 return ("post",)
         return steps[0]
@@ -598,7 +659,8 @@ class World:
 
 def check_recovery(start, key, recovers):
     """With no further fault, all gets handed out, marked and stored. ``recovers`` has the states known to get there."""
-    world, path = start.copy(), []
+    world = start.copy()
+    path = []
     while key not in recovers and not world.has_recovered():
         start.require(len(path) < LONGEST_RECOVERY, "the marks are never stored")
         path.append(key)
@@ -609,7 +671,9 @@ def check_recovery(start, key, recovers):
 def explore(scenario):
     """Return the number of states, or raise the first ``Violation``."""
     first = World(scenario)
-    seen, recovers, line = {first.key()}, set(), deque([first])
+    seen = {first.key()}
+    recovers = set()
+    line = deque([first])
     while line:
         world = line.popleft()
         for step in world.steps():

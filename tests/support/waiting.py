@@ -43,7 +43,7 @@ def take(sub, count):
 
 def is_full(sub):
     """Whether every reader of a subscription waits for room."""
-    return all(feed.machine.reader_blocked for feed in sub._engine.driver.feeds)
+    return all(feed.reader_blocked for feed in sub._engine.driver.feeds)
 
 
 def sdk_threads():

@@ -1,0 +1,116 @@
+"""When one topic sends an ACK. A part of the state machine: no threads, gRPC or clock.
+
+- One ACK is in flight at a time.
+- A lone mark is sent at once. Later ones wait for the ACK interval, unless a flush is waiting.
+- An ACK that fails is sent again for the same stream, after a growing pause.
+- A reader that waits for room cannot see that its stream has been replaced. So the last ACK is then
+  repeated every 2 s: it is rejected if another subscriber has taken over.
+"""
+
+from __future__ import annotations
+
+import math
+
+from .._transport.backoff import Backoff
+from .events import Acknowledge
+from .ledger import Ledger
+
+# All times are in seconds.
+_INTERVAL = 0.05  # An ACK costs a busy loop about a millisecond.
+_INTERVAL_PER_TOPIC = 0.002  # Without this, a message costs ten times as much at 1,000 topics.
+_BACKOFF = Backoff(0.02, 1.0)
+_REPEAT_INTERVAL = 2.0
+
+
+def _interval(topic_count: int) -> float:
+    return max(_INTERVAL, _INTERVAL_PER_TOPIC * topic_count)
+
+
+class Acks:
+    def __init__(self, ledger: Ledger, timeout: float) -> None:
+        self._ledger = ledger
+        self._timeout = timeout
+        self.start_stream(0)
+
+    def start_stream(self, stream: int) -> None:
+        """Forget the last stream's ACKs."""
+        self.in_flight: Acknowledge | None = None
+        self.rejected: Acknowledge | None = None
+        """The ACK that the server has rejected. From then on, only that one is repeated."""
+        self.sent_for_fork = False
+        self.ever_confirmed = False
+        self.failures = 0
+        self.failing_since = math.inf
+        self._stream = stream
+        self._look_at = 0.0  # When to look for marks next, or 0 if only a MARKED event will make it look.
+        self._sent_at = 0.0
+        self._flush_to = 0
+
+    @property
+    def idle(self) -> bool:
+        """Whether neither a timer nor an answer is coming, so that a new mark would go unnoticed."""
+        return not self.in_flight and not self._look_at
+
+    def on_marked(self, now: float, topic_count: int) -> None:
+        if self.idle and not self._ledger.due:
+            # The mark is behind an unmarked delivery, and many more may follow. Look again later.
+            self._look_at = now + _interval(topic_count)
+
+    def on_flush(self) -> None:
+        self._flush_to = self._ledger.marked_up_to
+
+    def next_deadline(self, ready_at: float, reader_blocked: bool) -> float:
+        """Return when to call ``on_deadline``."""
+        ledger = self._ledger
+        if self.in_flight:
+            return math.inf
+        # A stream that is still repeating a backfill has a low ceiling, and would be acknowledged without a pause.
+        flush_waits = ledger.stored < self._flush_to <= ledger.ceiling
+        if ledger.due and flush_waits and not self.failures:
+            return 0.0
+        if ledger.due or self._look_at:
+            return self._look_at
+        if reader_blocked and ledger.repeatable:
+            return max(self._sent_at, ready_at) + _REPEAT_INTERVAL
+        return math.inf
+
+    def on_deadline(self) -> bool:
+        """Return whether to send an ACK now."""
+        self._ledger.forget_settled()
+        found_no_mark = self._look_at and not self._ledger.due
+        self._look_at = 0.0
+        return self.failures > 0 or not found_no_mark
+
+    def send(self, now: float, topic_count: int, *, forking: bool) -> Acknowledge:
+        """Return the next ACK, and count it as in flight."""
+        if self.rejected:
+            sequence = self.rejected.sequence
+            subscription_id = self.rejected.subscription_id
+        else:
+            sequence = self._ledger.due or self._ledger.repeatable
+            subscription_id = self._ledger.subscription_id
+        self.in_flight = Acknowledge(self._stream, sequence, subscription_id, now + self._timeout, forking)
+        self._sent_at = now
+        self._look_at = now + _interval(topic_count)
+        return self.in_flight
+
+    def send_for_fork(self, now: float, topic_count: int) -> Acknowledge:
+        """This does not wait for the ACK in flight, whose token provider may be the one that is forking."""
+        self.sent_for_fork = True
+        return self.send(now, topic_count, forking=True)
+
+    def on_confirmed(self) -> None:
+        self.in_flight = None
+        self.failures = 0
+        self.failing_since = math.inf
+        if not self.rejected:
+            self.ever_confirmed = True
+
+    def on_failed(self, now: float) -> None:
+        self.in_flight = None
+        self.failures += 1
+        self.failing_since = min(self.failing_since, now)
+        self._look_at = now + _BACKOFF.delay(self.failures)
+
+    def on_rejected(self, ack: Acknowledge) -> None:
+        self.rejected = ack

@@ -1,0 +1,57 @@
+"""Gathering deliveries into lists."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+
+from .._process.clock import monotonic
+from ..errors import RpcError
+from .delivery import Delivery, is_current, size_of
+from .engine import Engine
+from .inbox import Inbox
+
+
+def batches(engine: Engine, size: int, max_wait: float) -> Iterator[list[Delivery]]:
+    while True:
+        batch: list[Delivery] = []
+        try:
+            if not _gather(engine, batch, size, max_wait):
+                return
+        except BaseException:  # After Ctrl-C or an alarm, the application may go on reading.
+            engine.inbox.put_back(batch)
+            raise
+        yield batch
+
+
+def _gather(engine: Engine, batch: list[Delivery], size: int, max_wait: float) -> bool:
+    """Fill the batch, and return ``False`` if the loop has ended instead."""
+    inbox = engine.inbox
+    deadline = math.inf
+    ended_generations = inbox.ended_generations
+    room = engine.options.max_queued_bytes
+    while engine.attend():
+        with engine.lock:
+            if ended_generations != inbox.ended_generations:  # Their deliveries will come again.
+                ended_generations = inbox.ended_generations
+                batch[:] = filter(is_current, batch)
+                room = engine.options.max_queued_bytes - sum(map(size_of, batch))
+            try:
+                room = _fill(inbox, batch, size, room)
+            except RpcError as error:
+                engine.fail(error)
+            if batch and not inbox.halted:
+                # The deadline outlives a stream, or streams that end sooner would never yield a batch.
+                deadline = min(deadline, monotonic() + max_wait)
+                if len(batch) == size or room <= 0 or monotonic() >= deadline:
+                    return True
+            inbox.wait(deadline if batch and deadline < math.inf else None)
+    return False
+
+
+def _fill(inbox: Inbox, batch: list[Delivery], size: int, room: int) -> int:
+    """Add what is waiting, up to a count or just past a number of bytes. Return the bytes that are left."""
+    while len(batch) < size and room > 0 and (delivery := inbox.take()):
+        batch.append(delivery)
+        room -= size_of(delivery)
+    return room

@@ -1,0 +1,319 @@
+"""One topic of a subscription: its queue of frames, its ledger and its machine. Nothing here waits or does I/O.
+
+Frames wait as bytes, and the consumer's thread decodes them as it takes them. A delivery enters the
+ledger as it leaves the queue. Sequences ascend, so no ACK can pass a message that is still queued.
+
+Application threads run this code, so it is written to survive Ctrl-C or a signal handler at any line.
+Callers hold the subscription's lock, unless a method says otherwise.
+"""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from logging import WARNING
+
+from .._calls.service import Service
+from .._process.signals import Condition
+from .._proto import chat_pb2 as pb
+from .._transport.checks import MAX_SEQUENCE
+from ..errors import UnavailableError
+from ..models import Message, Topic
+from .delivery import Delivery, Origin
+from .events import Command, Event, Log, Open, Probe
+from .frames import LARGE_BYTES, Frame, decode, decode_early, peek, posted_at
+from .ledger import Ledger, Posted
+from .machine import Inputs, Machine, Phase
+from .stats import SubscriptionStats
+
+# Reading a timestamp costs a backfill a tenth of its time, so the ledger keeps a small frame in its place.
+_KEPT_FRAME_BYTES = 1 << 10
+
+
+class Bounds:
+    """How much each topic of a subscription may queue."""
+
+    def __init__(self, max_count: int, max_bytes: int) -> None:
+        self.count = max_count
+        self.bytes = max_bytes
+        self.topic_count = 1
+        self._total_bytes = max_bytes
+
+    def share_among(self, topic_count: int) -> None:
+        self.topic_count = max(topic_count, 1)
+        self.bytes = self._total_bytes // self.topic_count
+
+
+class Feed:
+    def __init__(
+        self,
+        topic: Topic,
+        machine: Machine,
+        ledger: Ledger,
+        *,
+        service: Service,
+        bounds: Bounds,
+        lock: threading.RLock,
+        wake_machine: Callable[[Feed], None],
+    ) -> None:
+        self.topic = topic
+        self.machine = machine
+        self.ledger = ledger
+        self.lock = lock
+        self.reader_wakeup = Condition(lock)
+        self.frames: deque[Frame] = deque()
+        self.frame_at = 0.0
+        """When the reader last received a frame."""
+        self.has_received = False
+        """Whether any stream has delivered a message."""
+        self.reader_blocked = False
+        """Whether the reader waits for room."""
+        self._bounds = bounds
+        self._wake_machine = wake_machine
+        self._origin = Origin(self, 0, service)
+        self._accepting = False  # Otherwise the stream has ended, and what its reader still brings is discarded.
+        self._wants_marks = False  # A copy of the machine's answer, so that a mark costs one lookup.
+        # Two counters, so that the reader and the consumers write one each.
+        self._bytes_in = 0
+        self._bytes_out = 0
+
+    # The machine's side
+
+    def handle(self, event: Event, now: float) -> list[Command]:
+        """Show the machine an event, and return its commands."""
+        generation = self.ledger.live
+        was_ended = self.ended
+        commands = self.machine.handle(event, now, Inputs(self.frame_at, self.reader_blocked, self._bounds.topic_count))
+        stream_ended = self._accepting and not self.machine.delivering
+        generation_ended = generation is not None and generation != self.ledger.live
+        if stream_ended or generation_ended:
+            self._drop_frames()
+        self._wants_marks = self.machine.wants_marks
+        if self.ended and not was_ended:
+            commands += self._warn_of_stranded_messages()
+        return commands
+
+    @property
+    def ended(self) -> bool:
+        return self.machine.phase is Phase.ENDED
+
+    @property
+    def connected(self) -> bool:
+        """A fork's pause does not count as a loss of the connection. This needs no lock."""
+        return self.ledger.live is not None and self.machine.probes.outage_at <= self.frame_at
+
+    def probe_after(self, probe: Probe) -> int:
+        """Return the highest sequence that has arrived. The machine does not know of the queued ones."""
+        return max(probe.after, peek(self.frames[-1]).sequence if self.frames else 0)
+
+    def _drop_frames(self) -> None:
+        """Discard the frames of a stream that has ended. The server will send them again."""
+        if self.frames and (oldest := peek(self.frames[0])).sequence:
+            self.ledger.expect_replay(oldest.sequence, posted_at(oldest))
+        self._accepting = False
+        self.frames = deque()  # A new one, since a signal handler may have interrupted a take from the old one.
+        self._unblock_reader_if_half_empty()
+
+    def _report_marks(self) -> None:
+        """Tell the machine that an ACK may be due. Later marks cost nothing until it asks for them again."""
+        if self._wants_marks:
+            self._wake_machine(self)
+            self._wants_marks = False
+
+    def _warn_of_stranded_messages(self) -> list[Command]:
+        stranded = self.ledger.stranded()
+        if stranded is None:
+            return []
+        first, last = stranded
+        slug = self.topic.slug
+        text = (
+            f"the unfinished messages of the new topic {slug!r}, among sequences {first} to {last}, will not be "
+            "delivered again: they precede its first subscription, so the service has no cursor for them. "
+            f"Read them with history({slug!r}, after={first - 1}); a subscription with after= does not have this gap."
+        )
+        return [Log(WARNING, text)]
+
+    # The reader's side
+
+    def require_current(self, command: Open) -> None:
+        """Raise if the machine has given up the stream that it asked for. This needs no lock."""
+        if self.machine.stream.number != command.stream:
+            raise UnavailableError("the stream was cancelled")
+
+    def begin_stream(self) -> None:
+        """Accept frames, if the machine has just accepted the ready marker."""
+        self._accepting = self.machine.delivering
+        self._bytes_out = self._bytes_in  # The last stream's frames were dropped without being counted.
+        if self._origin.generation != self.ledger.generation:
+            self._origin = Origin(self, self.ledger.generation, self._origin.service)
+
+    @property
+    def catching_up(self) -> bool:
+        """Whether the stream's next frame must go through ``catch_up``."""
+        return self._accepting and not self.ledger.joined
+
+    def catch_up(self, frame: pb.DeliveryMessage, now: float) -> bool:
+        """Show the ledger a frame that may repeat what the generation has, and return whether it is new."""
+        sequence = frame.message.sequence
+        if not self._accepting or not sequence:
+            return False
+        self.frame_at = now
+        self.has_received = True
+        if not self.ledger.catch_up(sequence, frame.message.id, frame.subscription_id):
+            raise UnavailableError("the database was restored while the stream was being replaced")
+        self._report_marks()  # The stream may now acknowledge more.
+        return sequence > self.ledger.seam
+
+    def note_backfilled(self, sequence: int) -> None:
+        if self._accepting:
+            self.ledger.note_backfilled(sequence)
+
+    def append(self, frame: bytes, now: float) -> bool:
+        """Queue a frame, or return ``False`` if there is no room. A feed has one reader, so this needs no lock."""
+        self.frame_at = now
+        frames = self.frames  # Before the check below, so that a drop in between leaves the frame in the old queue.
+        size = len(frame)
+        if not self.has_room(1, size):
+            return False
+        if self._accepting:
+            frames.append(frame if size < LARGE_BYTES else decode_early(frame))
+            self._bytes_in += size
+        return True
+
+    def extend(self, frames: list[bytes], now: float) -> bool:
+        """Queue a backfill's frames, or return ``False`` if there is no room for all of them."""
+        self.frame_at = now
+        size = sum(map(len, frames))
+        if not self.has_room(len(frames), size):
+            return False
+        if self._accepting:
+            self.frames.extend(frames)
+            self._bytes_in += size
+        return True
+
+    def has_room(self, count: int, size: int) -> bool:
+        """An empty queue has room for any size."""
+        queued = len(self.frames)
+        bounds = self._bounds
+        return not queued or (
+            queued + count <= bounds.count and self._bytes_in - self._bytes_out + size <= bounds.bytes
+        )
+
+    def block_reader(self) -> None:
+        """Note that the reader has found no room. It must wait on ``reader_wakeup`` while ``reader_blocked``."""
+        if self.frames:  # Otherwise the consumers have made room meanwhile, and no further take would wake it.
+            self.reader_blocked = True
+            self._report_marks()  # The machine repeats the last ACK for a blocked reader.
+
+    def unblock_reader(self) -> None:
+        self.reader_wakeup.notify_all()
+        self.reader_blocked = False  # Last, so that the next take wakes the reader if Ctrl-C strikes in between.
+
+    def _unblock_reader_if_half_empty(self) -> None:
+        # Waking the reader for each free place would pass the GIL back and forth for each message.
+        bounds = self._bounds
+        half_empty = 2 * len(self.frames) <= bounds.count and 2 * (self._bytes_in - self._bytes_out) <= bounds.bytes
+        if half_empty or not self.frames:
+            self.unblock_reader()
+
+    # The application's side
+
+    def take(self, up_to: int = MAX_SEQUENCE) -> Delivery | None:
+        """Hand out the next message, if there is one up to that sequence."""
+        frames = self.frames
+        ledger = self.ledger
+        while frames:
+            frame = frames[0]
+            replaying = ledger.replaying
+            if replaying:
+                self.skip_finished()  # The reader appends before it takes the lock, so it may not have looked yet.
+                if not frames or frames[0] is not frame:
+                    continue
+            decoded = decode(frame)
+            message = decoded.message
+            sequence = message.sequence
+            if sequence > up_to:
+                return None
+            size = len(frame)
+            if sequence:  # A marker has none.
+                # Into the ledger before it leaves the queue: wherever Ctrl-C strikes, no ACK can pass it.
+                posted = frame if size < _KEPT_FRAME_BYTES else posted_at(message)
+                ledger.deliver(sequence, message.id, posted)  # type: ignore[arg-type]  # A small frame is bytes.
+            self._bytes_out += size
+            frames.popleft()
+            if replaying:
+                self.skip_finished()
+            if self.reader_blocked:
+                self._unblock_reader_if_half_empty()
+            if sequence:
+                return Delivery(Message(message), decoded.replay, self._origin, sequence, size)
+        if self.reader_blocked:  # In case Ctrl-C has cut the last take short.
+            self._unblock_reader_if_half_empty()
+        return None
+
+    def skip_finished(self) -> None:
+        """Pass over replays of marked messages at the front, so that they are acknowledged without a ``get``."""
+        frames = self.frames
+        while frames and self.ledger.replaying:
+            message = peek(frames[0])
+            if not self.ledger.skip_if_finished(message.sequence, message.id):
+                return
+            self._bytes_out += len(frames.popleft())
+            self._unblock_reader_if_half_empty()
+            self._report_marks()
+
+    def mark(self, generation: int, sequence: int, message: Message) -> bool:
+        """Record a delivery as processed, and return whether that counts."""
+        if generation == self.ledger.live:
+            self.ledger.mark(sequence)
+        elif not self.ended and self.ledger.mark_late(generation, sequence, message.id):
+            self.skip_finished()
+        else:
+            return False
+        if self._wants_marks:
+            self._report_marks()
+        return True
+
+    def is_stored(self, sequence: int) -> bool:
+        """Whether the marks up to this sequence need no further ACK, as far as they can be acknowledged at all."""
+        if self.machine.delivering:
+            self.skip_finished()
+            sequence = min(sequence, self.ledger.reach(self.machine.probes.head, unfinished_queued=bool(self.frames)))
+        return self.machine.is_stored(sequence, self.reader_blocked)
+
+    def stats(self) -> SubscriptionStats:
+        ledger = self.ledger
+        first_queued = peek(self.frames[0]) if self.frames else None
+        oldest = self._oldest_posted_at(first_queued)
+        return SubscriptionStats(
+            connected=self.connected,
+            generation=ledger.generation,
+            queued=len(self.frames),
+            unmarked=len(ledger.unmarked) + len(self.frames),
+            acked_sequence=ledger.server_cursor,
+            blocking_sequence=next(iter(ledger.unmarked), first_queued.sequence if first_queued else None),
+            last_error=self.machine.last_error,
+            lag=max(time.time() - oldest, 0.0) if oldest else 0.0,
+        )
+
+    def _oldest_posted_at(self, first_queued: pb.Message | None) -> float:
+        """Return when the oldest unmarked message that was received was posted, or 0.0 if there is none."""
+        posted: Posted
+        for _, posted in (self.ledger.unmarked or self.ledger.awaiting_replay).values():
+            return posted if isinstance(posted, float) else posted_at(peek(posted))
+        return posted_at(first_queued) if first_queued else 0.0
+
+    # Fork
+
+    @property
+    def ready_for_fork(self) -> bool:
+        return self.machine.is_ready_for_fork(self.reader_blocked)
+
+    def disown(self, lock: threading.RLock) -> None:
+        """End in a forked child, and move to a new lock, since a thread that is gone may hold the old one."""
+        self.machine.disown()
+        self._wants_marks = False
+        self.lock = lock
+        self.reader_wakeup = Condition(lock)

@@ -1,0 +1,75 @@
+"""Waiting until the server has stored the marks."""
+
+from __future__ import annotations
+
+import copy
+from dataclasses import dataclass
+
+from .._process.clock import monotonic
+from ..errors import ChatError, ClosedError, DeadlineExceededError, UnavailableError
+from .driver import Driver
+from .events import Notice
+from .feed import Feed
+
+_CHECK_INTERVAL = 0.05  # A frame can end the wait too, and frames notify only the consumers.
+
+
+@dataclass(frozen=True)
+class _Goal:
+    feed: Feed
+    generation: int | None
+    sequence: int
+
+    def is_reached(self) -> bool:
+        return self.feed.is_stored(self.sequence)
+
+    def is_hopeless(self) -> bool:
+        ledger = self.feed.ledger
+        if ledger.finished:  # A replay can still store remembered marks, unless an unfinished message is in the way.
+            return self.feed.ended or (bool(self.feed.frames) and ledger.ackable < self.sequence)
+        return ledger.live is None or ledger.live != self.generation or ledger.ackable < self.sequence
+
+
+class Flush:
+    """Making one has the ACKs sent now. Several can be made first, and then waited for."""
+
+    def __init__(self, driver: Driver) -> None:
+        self._driver = driver
+        self._goals = [self._request(feed) for feed in driver.feeds]
+
+    def _request(self, feed: Feed) -> _Goal:
+        with self._driver.lock:
+            goal = _Goal(feed, feed.ledger.live, feed.ledger.marked_up_to)
+            if not goal.is_reached():
+                self._driver.post([feed], Notice.FLUSH)
+            return goal
+
+    def wait(self, deadline: float) -> None:
+        """Wait for every topic, and then raise the first failure."""
+        with self._driver.lock:
+            failures = self._wait_for_all(deadline)
+        if failures:
+            raise failures[0]
+
+    def _wait_for_all(self, deadline: float) -> list[ChatError]:
+        failures = []
+        for goal in self._goals:
+            while not goal.is_reached():
+                left = deadline - monotonic()
+                if goal.is_hopeless() or left <= 0:
+                    failures.append(self._failure(goal))
+                    break
+                self._driver.changed.wait(min(left, _CHECK_INTERVAL))
+        return failures
+
+    def _failure(self, goal: _Goal) -> ChatError:
+        feed = goal.feed
+        subject = f"sequence {goal.sequence} of {feed.topic.slug!r}"
+        if not goal.is_hopeless():
+            cause = f"; the last error was {feed.machine.last_error}" if feed.machine.last_error else ""
+            return DeadlineExceededError(f"the server has not confirmed {subject} in time{cause}")
+        if not feed.ended:
+            return UnavailableError(f"the stream ended before the server confirmed {subject}, which may be replayed")
+        if isinstance(self._driver.failure, ChatError):
+            return copy.copy(self._driver.failure)
+        return ClosedError(f"the subscription ended before the server confirmed {subject}")

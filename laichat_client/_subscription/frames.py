@@ -1,0 +1,66 @@
+"""A stream's frames, which wait in the inbox undecoded."""
+
+from __future__ import annotations
+
+import contextlib
+from functools import lru_cache
+from typing import TypeAlias
+
+from .._calls.paging import DECODE_ERRORS, garbled
+from .._proto import chat_pb2 as pb
+
+LARGE_BYTES = 32 << 10
+
+_parse = pb.DeliveryMessage.FromString
+_REPLAY = pb.DeliveryMessage(replay=True).SerializeToString()
+
+
+class LargeFrame:
+    """A frame that the reader has decoded, so that the allocator can reuse its bytes for the next one."""
+
+    def __init__(self, frame: bytes) -> None:
+        self.decoded = _parse(frame)
+        self._size = len(frame)
+
+    def __len__(self) -> int:
+        return self._size
+
+
+Frame: TypeAlias = bytes | LargeFrame
+
+
+def decode_early(frame: bytes) -> Frame:
+    """Decode a large frame on arrival. A garbled one stays as it is, and is reported when it is taken."""
+    with contextlib.suppress(*DECODE_ERRORS):
+        return LargeFrame(frame)
+    return frame
+
+
+def decode(frame: Frame) -> pb.DeliveryMessage:
+    try:
+        return _parse(frame) if isinstance(frame, bytes) else frame.decoded
+    except DECODE_ERRORS:
+        raise garbled() from None
+
+
+def peek(frame: Frame) -> pb.Message:
+    """Return a queued frame's message. A garbled one reads as empty here, and is reported when it is taken."""
+    with contextlib.suppress(*DECODE_ERRORS):
+        return (_parse(frame) if isinstance(frame, bytes) else frame.decoded).message
+    return pb.Message()
+
+
+def posted_at(message: pb.Message) -> float:
+    stamp = message.created_at
+    return stamp.seconds + stamp.nanos * 1e-9
+
+
+def from_history(messages: list[bytes]) -> list[bytes]:
+    """Turn encoded messages into frames that are flagged as replays, without decoding them."""
+    return [_replay_header(len(message)) + message for message in messages]
+
+
+@lru_cache(4096)
+def _replay_header(size: int) -> bytes:
+    """Return the bytes of a frame that precede a message of this size. Protobuf takes fields in any order."""
+    return _REPLAY + pb.RawDeliveryMessage(message=bytes(size)).SerializeToString()[:-size]
