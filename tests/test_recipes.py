@@ -1,0 +1,148 @@
+"""The short samples of docs/recipes.rst, run as they are written."""
+
+import asyncio
+import queue
+from types import SimpleNamespace
+
+import pytest
+
+from laichat_client import AuthorType
+from laichat_client.testing import FakeChatServer
+
+from .support.samples import sample
+from .support.waiting import until
+
+
+@pytest.fixture
+def server(monkeypatch):
+    with FakeChatServer(max_content=4000) as running:
+        running.add_topic("general")
+        running.rewind("helper", "general")
+        monkeypatch.setenv("LAICHAT_ADDRESS", f"http://{running.address}")
+        monkeypatch.setenv("LAICHAT_TOKEN", running.token("helper"))
+        yield running
+
+
+@pytest.fixture
+def recipe(server):
+    """Returns a recipe's agent. Keywords replace the recipe's global names."""
+    agents = []
+
+    def load(containing, **replaced):
+        names = {"__name__": "recipe"}
+        exec(sample("recipes", containing), names)
+        names.update(replaced)
+        agents.append(names["agent"])
+        return names["agent"]
+
+    yield load
+    for agent in agents:
+        agent.client.close()
+
+
+def replies(server, message):
+    server.wait_until_processed("helper", message, timeout=15)
+    agents = [m for m in server.messages("general") if m.author_type is AuthorType.AGENT]
+    return [m.content for m in agents if m.reply_to_message_id == message.id]
+
+
+class Jobs:
+    """Stands in for ``asyncio``, so that the recipe's long job lasts until the test ends it."""
+
+    create_task = staticmethod(asyncio.create_task)
+    wait = staticmethod(asyncio.wait)
+
+    def __init__(self):
+        self.started = 0
+        self.may_finish = False
+
+    async def sleep(self, seconds, result):
+        self.started += 1
+        while not self.may_finish:
+            await asyncio.sleep(0.01)
+        return result
+
+
+def test_stop_cancels_its_authors_running_and_waiting_jobs_and_no_other(server, recipe):
+    jobs = Jobs()
+    with recipe("/stop", asyncio=jobs):
+        try:
+            running = server.say("general", "/report")
+            waiting = server.say("general", "/report")
+            bobs = server.say("general", "/report", author="Bob")
+            until(lambda: jobs.started == 2)
+            server.say("general", "/stop", reply_to=running)
+            assert replies(server, running) + replies(server, waiting) == ["Stopped."] * 2
+        finally:
+            jobs.may_finish = True
+        assert replies(server, bobs) == ["Here is the report."]
+    assert jobs.started == 2
+
+
+def test_a_replayed_stop_cancels_the_job_before_it_and_spares_the_one_after(server, recipe):
+    jobs = Jobs()
+    before = server.say("general", "/report")
+    server.say("general", "/stop")
+    after = server.say("general", "/report")
+    with recipe("/stop", asyncio=jobs):
+        try:
+            assert replies(server, before) == ["Stopped."]
+        finally:
+            jobs.may_finish = True
+        assert replies(server, after) == ["Here is the report."]
+
+
+def test_a_burst_gets_one_answer_under_its_last_message_also_after_a_replay(server, recipe):
+    typing = ["since noon", "@helper " + "x" * 630_000, "only in Europe"]
+    burst = [server.say("general", "@helper the site is slow")]
+
+    def pause(seconds):
+        """The person writes one more message in each of the agent's pauses, and so does a bystander."""
+        server.say("general", "lunch?", author="Bob")
+        if typing:
+            burst.append(server.say("general", typing.pop(0)))
+
+    with recipe("burst", time=SimpleNamespace(sleep=pause)):
+        server.wait_until_processed("helper", burst[0], timeout=15)
+        assert [replies(server, message) for message in burst] == [[], [], [], ["I have read your 4 messages."]]
+
+    thanks = server.say("general", "thanks")
+    question = server.say("general", "@helper and now?")
+    server.rewind("helper", "general")
+    with recipe("burst", time=SimpleNamespace(sleep=pause)):
+        assert replies(server, question) == ["I have read your 1 messages."]
+    assert [len(replies(server, message)) for message in (*burst, thanks)] == [0, 0, 0, 1, 0]
+
+
+@pytest.mark.parametrize(
+    "written, expected",
+    [
+        ("я" * 7800, "я" * 7800),
+        ("a" + " " * 9000 + "b", "a" + " " * 9000 + "b"),
+        ("a\0b\ud83d", "ab?"),
+        (" \n", "I have no answer."),
+    ],
+    ids=["two full parts", "a blank part", "not text", "blank"],
+)
+def test_an_answer_arrives_whole_in_parts_and_a_replay_does_not_pay_again(server, recipe, written, expected):
+    answers = queue.SimpleQueue()
+    answers.put(written)
+    answers.put("A second answer.")
+    question = server.say("general", "@helper " + "x" * 630_000)
+    for _ in range(2):
+        server.rewind("helper", "general")
+        with recipe("crc32", write=lambda question: answers.get_nowait()):
+            *parts, last = replies(server, question)
+    assert "".join(part.removesuffix(" (more)") for part in parts) + last == f"{expected} (end)"
+    assert answers.qsize() == 1
+
+
+@pytest.mark.parametrize("second, starts", [("a", "aa"), ("b", "abb")], ids=["same answer", "other answer"])
+def test_a_restart_between_parts_ends_with_one_whole_answer(server, recipe, second, starts):
+    question = server.say("general", "@helper why?")
+    server.fail_next("AgentPostMessage", "UNAVAILABLE", count=10_000, after_commit=True)
+    with recipe("crc32", write=lambda question: "a" * 5000):
+        server.wait_for_reply(question, timeout=15)
+    server.clear_faults()
+    with recipe("crc32", write=lambda question: second * 5000):
+        assert "".join(part[0] for part in replies(server, question)) == starts
