@@ -136,7 +136,7 @@ class _Fork:
 gate = Gate()
 # Each entry has the id of the process that made it, since a fork that skips Python's hooks copies them all.
 _connections: weakref.WeakKeyDictionary[Closable, int] = weakref.WeakKeyDictionary()
-stream_owners: dict[StreamOwner, int] = {}
+_stream_owners: dict[StreamOwner, int] = {}
 # setdefault() on this is the lock that lets one thread fork at a time.
 _forks: dict[str, _Fork] = {}
 
@@ -152,16 +152,16 @@ def remove_connection(connection: Closable) -> None:
 
 def add_stream_owner(owner: StreamOwner) -> None:
     """Have a subscription paused around each fork, and list it in ``running()``."""
-    stream_owners[owner] = os.getpid()
+    _stream_owners[owner] = os.getpid()
 
 
 def remove_stream_owner(owner: StreamOwner) -> None:
-    stream_owners.pop(owner, None)
+    _stream_owners.pop(owner, None)
 
 
 def running() -> list[StreamOwner]:
     """Return this process's subscriptions."""
-    return [owner for owner, pid in stream_owners.copy().items() if pid == os.getpid()]
+    return [owner for owner, pid in _stream_owners.copy().items() if pid == os.getpid()]
 
 
 def _wait_until(done: Callable[[], object]) -> None:
@@ -221,7 +221,7 @@ def _after_in_parent() -> None:
 def _after_in_child() -> None:
     gate.reset()
     _forks.clear()
-    for owner in list(stream_owners):
+    for owner in list(_stream_owners):
         owner.disown()
         remove_stream_owner(owner)
 
