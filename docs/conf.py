@@ -1,4 +1,8 @@
+import inspect
 from importlib import metadata
+
+import laichat_client
+import laichat_client.testing
 
 project = "laichat-client"
 release = metadata.version(project)
@@ -6,3 +10,9 @@ extensions = ["sphinx.ext.autodoc"]
 autodoc_member_order = "bysource"
 html_show_copyright = False
 html_theme_options = {"page_width": "1150px"}
+
+# The package gives its classes their public module. Sphinx needs the real one, to read the attributes' docstrings.
+for package in (laichat_client, laichat_client.testing):
+    for export in map(vars(package).get, package.__all__):
+        if inspect.isclass(export) and export.__module__ == package.__name__:
+            export.__module__ = next(filter(inspect.isfunction, vars(export).values())).__module__

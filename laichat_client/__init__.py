@@ -2,9 +2,19 @@
 
 from ._agent import Agent, AgentHealth
 from ._client import Client
-from ._subscription import ALL_TOPICS, Delivery, Subscription, SubscriptionGroup, SubscriptionStats
+from ._subscription import (
+    ALL_TOPICS,
+    AllTopics,
+    AsyncCalls,
+    Delivery,
+    Position,
+    Subscription,
+    SubscriptionGroup,
+    SubscriptionStats,
+)
 from ._transport.auth import FileToken, StaticToken, TokenProvider
 from ._transport.backoff import Backoff
+from ._transport.checks import FilePath, MessageLike, ParticipantLike, TopicLike
 from .errors import (
     ChatError,
     ClosedError,
@@ -34,6 +44,8 @@ __all__ = [
     "ALL_TOPICS",
     "Agent",
     "AgentHealth",
+    "AllTopics",
+    "AsyncCalls",
     "AuthorType",
     "Backoff",
     "ChatError",
@@ -44,17 +56,21 @@ __all__ = [
     "Delegation",
     "Delivery",
     "FailedPreconditionError",
+    "FilePath",
     "FileToken",
     "HandlerError",
     "IdempotencyConflictError",
     "InvalidArgumentError",
     "MembershipChange",
     "Message",
+    "MessageLike",
     "MessageSource",
     "MessageTooLargeError",
     "NotFoundError",
     "Participant",
+    "ParticipantLike",
     "PermissionDeniedError",
+    "Position",
     "PostResult",
     "ReplyDepthError",
     "ResourceExhaustedError",
@@ -67,7 +83,14 @@ __all__ = [
     "TokenError",
     "TokenProvider",
     "Topic",
+    "TopicLike",
     "UnauthenticatedError",
     "UnavailableError",
     "UnimplementedError",
 ]
+
+# Reprs, tracebacks and pickles then show the name under which users import a class, and not its private module.
+for _export in map(globals().get, __all__):
+    if isinstance(_export, type) and _export.__module__.startswith(f"{__name__}._"):
+        _export.__module__ = __name__
+del _export

@@ -274,3 +274,49 @@ def test_only_short_pieces_of_a_text_are_normalised_which_is_quadratic(place, mo
     monkeypatch.setattr(unicodedata, "normalize", lambda form, text: lengths.append(len(text)) or normalize(form, text))
     assert mentions.mentions(mentions.prose(place.format("\u0315" * 60_000 + "\u0316" * 60_000)), ["ops"])
     assert sum(lengths) < 100
+
+
+def test_a_handler_with_the_filters_of_an_earlier_one_is_warned_of(agent, caplog):
+    cell = "@agent.on_message('x', when=lambda d: True)\ndef answer(d): pass"
+    for word in ("a", "b"):
+        recording(agent.on_message("y", when=lambda d, word=word: word in d.message.content))
+    recording(agent.on_message(mentioned=True))
+    exec(cell, {"agent": agent})
+    assert caplog.text == ""
+    exec(cell, {"agent": agent})
+    recording(agent.on_message(mentioned=True, skip_answered=True))
+    assert caplog.text.count("can never run") == 2
+
+
+def test_live_messages_that_seem_too_old_get_one_warning_about_the_clock(server, agent, caplog):
+    seen = recording(agent.on_message(max_age=120))
+    server.rewind("helper", server.say("ops", "a replay may well be old", age=300).topic_id)
+    with agent:
+        settle(server)
+        assert caplog.text == ""
+        for _ in range(2):
+            server.say("ops", "live", age=300)
+        settle(server)
+    assert seen == [] and caplog.text.count("clock") == 1
+
+
+def test_skip_answered_refuses_a_named_step_and_warns_of_a_second_reply(server, agent, caplog):
+    client = agent.client
+    expert = server.client("expert").get_my_participant()
+    agent.on_error(lambda d, error: [client.reply(d.message, step, step=step) for step in ("sorry", "again")])
+
+    @agent.on_message(skip_answered=True)
+    def handle(d):
+        pytest.raises(ValueError, client.reply, d.message.id, "on it", step="receipt").match("skip_answered")
+        d.reply("a task", step="task", delegate_to=expert)
+        client.reply(client.post_message("ops", "elsewhere"), "a note", step="note")
+        client.post_message("ops", "a receipt", reply_to=d.message)
+        assert caplog.text == ""
+        d.reply("the answer")
+        raise KeyError
+
+    with agent:
+        server.wait_until_processed("helper", server.say("ops", "why?"))
+    posted = [message.content for message in server.messages("ops")]
+    assert posted == ["why?", "a task", "elsewhere", "a note", "a receipt", "the answer", "sorry", "again"]
+    assert caplog.text.count("replied twice") == 1

@@ -8,7 +8,16 @@ from types import SimpleNamespace
 
 import pytest
 
-from laichat_client import AuthorType, Client, NotFoundError, PermissionDeniedError, ReplyDepthError, UnavailableError
+from laichat_client import (
+    Agent,
+    AuthorType,
+    Backoff,
+    Client,
+    NotFoundError,
+    PermissionDeniedError,
+    ReplyDepthError,
+    UnavailableError,
+)
 from laichat_client._calls.asking import task_step
 from laichat_client._calls.following import Follower
 from laichat_client._calls.service import reply_key
@@ -238,3 +247,51 @@ def test_long_async_calls_starve_nobody_and_cancelling_ends_them(fake, team):
 
     asyncio.run(main())  # It cancels the asks.
     until(lambda: not [thread for thread in threading.enumerate() if thread.name == "laichat-call"])
+
+
+def texts(context):
+    return [message.content for message, _ in context]
+
+
+@pytest.mark.parametrize("later", [0, 300])
+def test_a_follow_ups_context_holds_the_answer_that_came_after_it_and_ends_with_the_message(fake, team, later):
+    first = fake.server.say("ops", "first")
+    follow_up = fake.server.say("ops", "follow-up")
+    fake.say(later)
+    team.bot.reply(first, "answer")
+    team.bot.reply(first, "a later task", step="task", delegate_to="dba")
+    team.bot.reply(follow_up, "a receipt for the message itself")
+    team.dba.reply(first, "another agent's")
+    team.bot.post_message("ops", "no reply")
+    assert texts(team.bot.get_context(follow_up)) == ["first", "answer", "follow-up"]
+    assert list(map(fake.calls, READS)) == [2 if later else 1, 0, 1]
+
+
+def test_a_context_holds_the_recent_messages_of_its_own_conversation(fake, team):
+    root = fake.server.say("ops", "root")
+    for text in ("oldest", "older", "old"):
+        fake.server.say("ops", text, reply_to=root)
+    fake.say(50, content="noise")
+    context = team.bot.get_context(fake.server.say("ops", "new", reply_to=root), recent=2)
+    assert texts(context) == ["root", "older", "old", "noise", "noise", "new"]
+    assert list(map(fake.calls, READS)) == [1, 0, 1]
+
+
+def test_at_the_depth_limit_the_answer_to_a_message_is_not_in_its_context(fake, team):
+    *_, question = thread(fake, 20)
+    team.bot.reply(question, "answer")
+    assert "answer" not in texts(team.bot.get_context(question))
+
+
+def test_a_handlers_context_is_whole_after_an_outage(fake):
+    agent = Agent(fake.client(timeout=0.5, retry=Backoff(0.01, 0.02)), ["ops"])
+    contexts = []
+    agent.on_message("follow-up")(
+        lambda d: fake.fail("History", "UNAVAILABLE", count=60) or contexts.append(d.context())
+    )
+    fake.backlog(1, content="first")
+    fake.say(content="follow-up")
+    agent.client.reply(fake.server.messages("ops")[0], "answer")
+    with agent:
+        until(lambda: contexts)
+    assert texts(contexts[0]) == ["first", "answer", "follow-up"]

@@ -8,19 +8,19 @@ import laichat_client.testing
 from .support.waiting import ROOT, Child, clean_environment
 
 EXPORTS = """
-    ALL_TOPICS Agent AgentHealth AuthorType Backoff ChatError Client ClosedError ConfigError DeadlineExceededError
-    Delegation Delivery FailedPreconditionError FileToken HandlerError IdempotencyConflictError InvalidArgumentError
-    MembershipChange Message MessageSource MessageTooLargeError NotFoundError Participant PermissionDeniedError
-    PostResult ReplyDepthError ResourceExhaustedError RpcError StaticToken Subscription SubscriptionGroup
-    SubscriptionReplacedError SubscriptionStats TokenError TokenProvider Topic UnauthenticatedError UnavailableError
-    UnimplementedError
+    ALL_TOPICS Agent AgentHealth AllTopics AsyncCalls AuthorType Backoff ChatError Client ClosedError ConfigError
+    DeadlineExceededError Delegation Delivery FailedPreconditionError FilePath FileToken HandlerError
+    IdempotencyConflictError InvalidArgumentError MembershipChange Message MessageLike MessageSource
+    MessageTooLargeError NotFoundError Participant ParticipantLike PermissionDeniedError Position PostResult
+    ReplyDepthError ResourceExhaustedError RpcError StaticToken Subscription SubscriptionGroup SubscriptionReplacedError
+    SubscriptionStats TokenError TokenProvider Topic TopicLike UnauthenticatedError UnavailableError UnimplementedError
 """
 PACKAGE = ROOT / "laichat_client"
 
 
 def test_the_exported_names_are_these():
     assert laichat_client.__all__ == EXPORTS.split()
-    assert all(hasattr(laichat_client, name) for name in laichat_client.__all__)
+    assert set(laichat_client.__all__) <= set(dir(laichat_client))
     assert laichat_client.testing.__all__ == ["FakeChatServer"]
 
 

@@ -7,7 +7,7 @@ import logging
 import re
 from collections.abc import Callable, Hashable, Iterable
 from contextlib import AbstractContextManager, suppress
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeVar
 
 from .._client import Client, service_of, topic_list
 from .._process.event_loop import ApplicationLoop, HandlerLoop
@@ -28,8 +28,6 @@ log = logging.getLogger("laichat_client.agent")
 Hook = TypeVar("Hook", bound=Callable[[Delivery], AbstractContextManager[Any]])
 Handler = TypeVar("Handler", bound=Callable[[Delivery], object])
 ErrorHandler = TypeVar("ErrorHandler", bound=Callable[[Delivery, Exception], object])
-Pattern: TypeAlias = str | re.Pattern[str]
-Predicate: TypeAlias = Callable[[Delivery], object]
 
 _RETRY = Backoff(initial=0.5, maximum=10.0)
 _SIGNAL_CHECK_INTERVAL = 0.2
@@ -111,13 +109,13 @@ class Agent:
 
     def on_message(
         self,
-        pattern: Pattern | None = None,
+        pattern: str | re.Pattern[str] | None = None,
         *,
         topic: TopicLike | None = None,
         mentioned: bool = False,
         reply_to_me: bool = False,
         include_agents: bool = False,
-        when: Predicate | None = None,
+        when: Callable[[Delivery], object] | None = None,
         max_age: float | None = None,
         skip_answered: bool = False,
     ) -> Callable[[Handler], Handler]:
@@ -140,10 +138,10 @@ class Agent:
 
     def on_delegation(
         self,
-        pattern: Pattern | None = None,
+        pattern: str | re.Pattern[str] | None = None,
         *,
         topic: TopicLike | None = None,
-        when: Predicate | None = None,
+        when: Callable[[Delivery], object] | None = None,
         max_age: float | None = None,
         skip_answered: bool = False,
     ) -> Callable[[Handler], Handler]:
@@ -152,10 +150,10 @@ class Agent:
 
     def on_delegation_reply(
         self,
-        pattern: Pattern | None = None,
+        pattern: str | re.Pattern[str] | None = None,
         *,
         topic: TopicLike | None = None,
-        when: Predicate | None = None,
+        when: Callable[[Delivery], object] | None = None,
         max_age: float | None = None,
         skip_answered: bool = False,
     ) -> Callable[[Handler], Handler]:
@@ -297,9 +295,9 @@ class Agent:
     def _register(
         self,
         kind: Kind,
-        pattern: Pattern | None,
+        pattern: str | re.Pattern[str] | None,
         topic: TopicLike | None,
-        when: Predicate | None,
+        when: Callable[[Delivery], object] | None,
         max_age: float | None,
         skip_answered: bool,
         **filters: bool,

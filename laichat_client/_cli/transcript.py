@@ -7,7 +7,8 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 
-from .._client import Client, Follower
+from .._calls.following import Follower
+from .._client import Client
 from .._transport.text import printable
 from ..errors import NotFoundError, PermissionDeniedError, UnimplementedError
 from ..models import AuthorType, Message

@@ -195,9 +195,7 @@ class _Retries(Generic[rpc.Request, rpc.Response]):
         now = monotonic()
         if self._scope.deadline == FOREVER and now >= self._warn_at:  # Nobody will ever see this error raised.
             self._warn_at = now + _WARNING_INTERVAL
-            log.warning(
-                "%s has failed for %.0f s, and is still retried: %s", self._method.name, now - self._began, error
-            )
+            log.warning("still retrying %s after %.0f s: %s", self._method.name, now - self._began, error)
         return self._has_time()
 
     def _has_time(self) -> bool:

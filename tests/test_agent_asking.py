@@ -1,0 +1,242 @@
+"""Agents that wait for each other: a handler in ``ask`` lends its place, and the stream wakes it."""
+
+import contextlib
+import threading
+
+import pytest
+
+from laichat_client import Agent, ClosedError
+from laichat_client._agent import workers
+from laichat_client._subscription import intake
+
+from .support.waiting import until
+from .test_agent_running import QUICK
+
+
+@pytest.fixture
+def make_agent(fake):
+    def make(name, **options):
+        client = fake.client(name)
+        client.sync_topic_memberships(["ops"])
+        return Agent(client, ["ops"], attempts=1, reconnect=QUICK, **options)
+
+    return make
+
+
+@pytest.fixture
+def dba(fake):
+    """A specialist that the test plays by hand."""
+    client = fake.client("dba")
+    client.sync_topic_memberships(["ops"])
+    return client
+
+
+def tasks(fake, count, author="bot"):
+    """Wait for this many tasks of the author's, and return them."""
+    author_id = fake.client(author).get_my_participant().author_id
+
+    def posted():
+        return [
+            message for message in fake.server.messages("ops") if message.delegation and message.author_id == author_id
+        ]
+
+    until(lambda: len(posted()) >= count)
+    return posted()
+
+
+def wants_its_place_back(agent):
+    return any(True in job.asks.values() for job in list(agent._runner._workers._at_work.values()))
+
+
+def answer_to(fake, question):
+    return fake.server.wait_for_reply(question, 20, when=lambda reply: not reply.delegation).content
+
+
+@pytest.mark.parametrize("count", [1, 3])
+def test_agents_that_ask_each_other_get_their_answers(fake, make_agent, count):
+    all_asking = threading.Barrier(2 * count)
+    with contextlib.ExitStack() as running:
+        for name, other in (("ann", "bob"), ("bob", "ann")):
+            agent = make_agent(name, workers=count)
+            agent.on_delegation()(lambda d, name=name: d.reply(f"from {name}"))
+
+            @agent.on_message(name)
+            def coordinate(d, other=other):
+                all_asking.wait(20)
+                d.reply(d.ask({other: "well?"}, timeout=60)[other].content)
+
+            running.enter_context(agent)
+        questions = [fake.server.say("ops", name) for name in ["ann", "bob"] * count]
+        assert [answer_to(fake, question) for question in questions] == ["from bob", "from ann"] * count
+
+
+@pytest.mark.parametrize("count", [1, 8])
+def test_a_specialist_can_ask_back_at_any_depth(fake, make_agent, count):
+    with contextlib.ExitStack() as running:
+        for name, other in (("ann", "bob"), ("bob", "ann")):
+            agent = make_agent(name, workers=count)
+
+            @agent.on_message(name)
+            @agent.on_delegation()
+            def relay(d, other=other):
+                depth = d.message.reply_depth
+                deeper = d.ask({other: "and you?"}, timeout=60)[other].content if depth < 5 else ""
+                d.reply(f"{depth}{deeper}")
+
+            running.enter_context(agent)
+        assert answer_to(fake, fake.server.say("ops", "ann")) == "012345"
+
+
+def test_only_tasks_borrow_a_place(fake, make_agent, dba):
+    agent = make_agent("bot")
+    started = []
+    agent.on_message()(lambda d: started.append(d.message.content) or d.ask({"dba": "disk?"}, timeout=60))
+    agent.on_delegation()(lambda d: started.append(d.message.content))
+    with agent:
+        fake.say(content="first")
+        (task,) = tasks(fake, 1)
+        fake.say(content="second")
+        dba.post_message("ops", "a task", delegate_to="bot")
+        until(lambda: len(started) == 2)
+        assert started == ["first", "a task"]
+        dba.reply(task, "full")
+        until(lambda: started[2:] == ["second"])
+
+
+def test_a_task_lends_only_to_deeper_tasks_so_that_no_backlog_opens(fake, make_agent, dba):
+    agent = make_agent("bot", workers=2)
+    agent.on_delegation("ask")(lambda d: d.ask({"dba": "disk?"}, timeout=60))
+    agent.on_delegation()(lambda d: d.reply("at once"))
+    with agent:
+        for _ in range(10):
+            dba.post_message("ops", "ask", delegate_to="bot")
+        first, _ = tasks(fake, 2)
+        assert answer_to(fake, dba.reply(first, "which one?", delegate_to="bot")) == "at once"
+        assert len(tasks(fake, 2)) == 2
+
+
+def test_a_task_never_starts_beside_a_running_job_of_its_line(fake, make_agent, dba):
+    agent = make_agent("bot", workers=2)
+    events = []
+    finish = threading.Event()
+    agent.on_message("ask")(lambda d: d.ask({"dba": "disk?"}, timeout=60))
+    agent.on_message("slow")(lambda d: finish.wait(30) and events.append("slow"))
+    agent.on_delegation()(lambda d: events.append(d.message.content))
+    with agent:
+        slow = fake.server.say("ops", "slow")
+        fake.say(content="ask")
+        tasks(fake, 1)
+        dba.reply(slow, "in its line", delegate_to="bot")
+        dba.post_message("ops", "elsewhere", delegate_to="bot")
+        until(lambda: events)
+        finish.set()
+        until(lambda: len(events) == 3)
+    assert events == ["elsewhere", "slow", "in its line"]
+
+
+def test_the_asker_resumes_when_the_borrower_is_done_and_before_the_next_task(fake, make_agent, dba):
+    agent = make_agent("bot")
+    events = []
+    finish = threading.Event()
+    agent.on_message()(lambda d: d.ask({"dba": "disk?"}, timeout=60) and events.append("asker"))
+    agent.on_delegation()(lambda d: events.append("begins") or (finish.wait(30) and events.append("ends")))
+    with agent:
+        fake.say()
+        (task,) = tasks(fake, 1)
+        for _ in range(2):
+            dba.post_message("ops", "a task", delegate_to="bot")
+        until(lambda: events)
+        dba.reply(task, "full")
+        until(lambda: wants_its_place_back(agent))
+        finish.set()
+        until(lambda: len(events) == 5)
+    assert events == ["begins", "ends", "asker", "begins", "ends"]
+
+
+def test_a_lock_that_is_held_across_ask_delays_the_asker_only_until_its_timeout(fake, make_agent, dba):
+    agent = make_agent("bot")
+    lock = threading.Lock()
+
+    @agent.on_message()
+    def coordinate(d):
+        with lock:
+            dba.post_message("ops", "a task", delegate_to="bot")
+            until(lambda: agent.stats()["ops"].unmarked == 2)
+            d.ask({"dba": "disk?"}, timeout=0.5)
+
+    @agent.on_delegation()
+    def investigate(d):
+        with lock:
+            d.reply("done")
+
+    with agent:
+        fake.say()
+        assert answer_to(fake, *tasks(fake, 1, author="dba")) == "done"
+
+
+def test_a_stop_ends_the_wait_for_a_borrower(fake, make_agent, dba):
+    agent = make_agent("bot")
+    errors = []
+    finish = threading.Event()
+    agent.on_message()(lambda d: errors.append(pytest.raises(ClosedError, d.ask, {"dba": "disk?"}, timeout=600)))
+    agent.on_delegation()(lambda d: finish.wait(30))
+    with agent:
+        fake.say()
+        (task,) = tasks(fake, 1)
+        dba.post_message("ops", "a task", delegate_to="bot")
+        until(lambda: agent.health().busy == 2)
+        dba.reply(task, "full")
+        until(lambda: wants_its_place_back(agent))
+        agent.stop()
+        until(lambda: errors)
+        finish.set()
+    assert fake.cursor() == 0
+
+
+def test_the_stream_wakes_an_ask_and_other_traffic_causes_no_poll(fake, make_agent, dba, monkeypatch):
+    monkeypatch.setattr(workers, "_POLL_INTERVAL_WITH_A_STREAM", 600)
+    agent = make_agent("bot", workers=2)
+    agent.on_message("why")(lambda d: d.reply(d.ask({"dba": "disk?"}, timeout=600)["dba"].content))
+    with agent:
+        before = fake.calls("History")
+        question = fake.server.say("ops", "why?")
+        (task,) = tasks(fake, 1)
+        elsewhere = fake.server.say("ops", "lunch?")
+        fake.server.say("ops", "yes", reply_to=elsewhere)
+        until(lambda: task.age > 0.5)
+        assert fake.calls("History") == before + 1
+        dba.reply(task, "full")
+        assert answer_to(fake, question) == "full"
+
+
+@pytest.mark.parametrize("trouble", ["down", "held", "silent"])
+def test_an_ask_polls_when_the_stream_cannot_wake_it(fake, make_agent, dba, monkeypatch, trouble):
+    monkeypatch.setattr(workers, "_POLL_INTERVAL_WITH_A_STREAM", 0.2 if trouble == "silent" else 600)
+    if trouble == "held":
+        monkeypatch.setattr(intake, "MAX_UNMARKED", 1)
+    if trouble == "silent":
+        monkeypatch.setattr(workers.Workers, "_wake_askers", lambda *_: None)
+    agent = make_agent("bot")
+    agent.on_message()(lambda d: d.reply(d.ask({"dba": "disk?"}, timeout=600)["dba"].content))
+    with agent:
+        before = fake.calls("History")
+        question = fake.server.say("ops", "why?")
+        (task,) = tasks(fake, 1)
+        until(lambda: fake.calls("History") > before)
+        if trouble == "down":
+            fake.fail("Subscribe", "UNAVAILABLE", count=100_000)
+            fake.end_streams()
+        dba.reply(task, "full")
+        assert answer_to(fake, question) == "full"
+
+
+def test_ask_warns_of_silence_and_of_an_earlier_task_with_other_text(fake, make_agent, dba, caplog):
+    agent = make_agent("bot")
+    agent.on_message()(lambda d: d.ask({"dba": "new words"}, timeout=0))
+    fake.backlog(1)
+    (question,) = fake.server.messages("ops")
+    agent.client.reply(question, "old words", step=f"ask:{dba.get_my_participant().author_id}", delegate_to="dba")
+    with agent:
+        fake.server.wait_until_processed("bot", question)
+    assert caplog.text.count("'dba' did not answer") == 1
+    assert caplog.text.count("other text for 'dba'") == 1
