@@ -134,6 +134,15 @@ def test_an_agent_moves_on_when_a_restore_removes_the_message_in_hand(service, u
         until(lambda: "answered" in [message.content for message in reader.history("ops")], timeout=40)
 
 
+def test_a_message_that_a_lagging_replica_denies_is_not_lost(fake):
+    agent = Agent(fake.client(), ["ops"], attempts=1, reconnect=QUICK)
+    agent.on_message()(lambda d: d.reply("answered"))
+    fake.fail("AgentPostMessage", "NOT_FOUND")
+    fake.fail("GetMessage", "NOT_FOUND")
+    with agent:
+        assert fake.server.wait_for_reply(fake.server.say("ops", "why?"), 15).content == "answered"
+
+
 def test_a_message_that_is_stuck_on_an_outage_is_warned_of_again_with_its_age(fake, monkeypatch, caplog):
     monkeypatch.setattr(progress, "_WARNING_INTERVAL", 0.2)
     agent = Agent(fake.client(), ALL_TOPICS, retry_on=ZeroDivisionError, retry=QUICK)

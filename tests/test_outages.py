@@ -25,7 +25,7 @@ from laichat_client._transport import transport
 
 from .support.link import Link
 from .support.services import FakeService
-from .support.waiting import in_thread, take, until
+from .support.waiting import Child, in_thread, take, until
 from .test_agent_running import QUICK
 
 AMBIGUOUS = ["INTERNAL", "UNKNOWN", "CANCELLED"]
@@ -218,6 +218,25 @@ def test_a_wait_that_cannot_read_everything_in_time_raises(fake):
         with Client(f"http://{link.address}", fake.token("bot")) as client:
             pytest.raises(DeadlineExceededError, client.wait_for_reply, question, timeout=0.1)
     assert fake.calls("History") < 8  # The whole topic has ten pages.
+
+
+def test_a_connection_on_which_an_alarm_struck_takes_no_further_call(fake):
+    source = """
+        import signal
+        from laichat_client import Client
+        client = Client.from_env()
+        client.get_topic("ops")
+        signal.signal(signal.SIGALRM, lambda *_: 1 / 0)
+        try:
+            signal.setitimer(signal.ITIMER_REAL, 0.3)
+            client.list_topics()
+        except ZeroDivisionError:
+            client.get_topic("ops")
+    """
+    fake.delay("ListTopics", 60)
+    with Child.running(source, env=fake.environment()) as child:
+        child.succeed()
+    assert fake.connections() == 2
 
 
 # Servers that choose differently where the proto is silent

@@ -40,7 +40,7 @@ class Attempts:
         self._intake = intake
         self._directory = directory
         self._loop = loop
-        self._failures = Failures(policy, service.transport, directory)
+        self._failures = Failures(policy, service.transport, intake, directory)
         self._answers = Answers(service, directory.author_id)
         self._tasks: dict[Attempt, HandlerTask] = {}
         self._pid = os.getpid()

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from .._calls.attempt import Attempt
 from .._process import greenlets
 from .._process.clock import monotonic
+from .._subscription import Intake
 from .._transport.backoff import Backoff
 from .._transport.text import printable
 from .._transport.transport import Transport
@@ -43,7 +44,8 @@ VOID = Outcome(retry_in=0.0)
 
 
 class Failures:
-    def __init__(self, policy: FailurePolicy, transport: Transport, directory: Directory) -> None:
+    def __init__(self, policy: FailurePolicy, transport: Transport, intake: Intake, directory: Directory) -> None:
+        self._intake = intake
         self._policy = policy
         self._transport = transport
         self._directory = directory
@@ -57,13 +59,12 @@ class Failures:
         # A client that is closed under a handler is not the message's fault either.
         if self._transport.closed or any(self._is_outage(cause, job, attempt) for cause in causes):
             return self._after_outage(job, error)
-        if any(isinstance(cause, RpcError) for cause in causes):
+        if not job.progress.was_missing and any(isinstance(cause, RpcError) for cause in causes):
             # A restore of the database may have removed the message. Behind a backlog, the stream does not show that.
             try:
                 self._directory.fetch(job.id)
             except NotFoundError:
-                _log(logging.WARNING, job, error, "dropped %r, which the service no longer has")
-                return Outcome(failed=True)
+                return self._after_restore(job, error)
             except ChatError as lookup_error:
                 if isinstance(lookup_error, ClosedError) or self._is_outage(lookup_error, job, attempt):
                     return self._after_outage(job, error)
@@ -75,6 +76,13 @@ class Failures:
         if error is attempt.gave_up_on:
             return False
         return job.progress.is_outage(error, monotonic(), self._transport.retry_policy)
+
+    def _after_restore(self, job: Job, error: Exception) -> Outcome:
+        """The new stream will pass the job by. If it replays the message after all, the job goes on as usual."""
+        _log(logging.WARNING, job, error, "dropped %r, which the service no longer has")
+        job.progress.note_missing()
+        self._intake.reconnect(job.delivery)
+        return Outcome(0.0, failed=True)
 
     def _after_outage(self, job: Job, error: Exception) -> Outcome:
         level = logging.WARNING if job.progress.count_outage(monotonic()) else logging.INFO

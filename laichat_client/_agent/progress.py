@@ -20,6 +20,8 @@ class Progress:
     outages = 0
     last_error: Exception | None = None
     """What the last attempt raised, once the job has passed to ``on_error``."""
+    was_missing = False
+    """The service has said once that it does not have the message."""
     _policy: RetryPolicy | None = None
     _ambiguous_since: float | None = None
     _warn_at = 0.0
@@ -37,6 +39,9 @@ class Progress:
             return False
         self._warn_at = now + _WARNING_INTERVAL
         return True
+
+    def note_missing(self) -> None:
+        self.was_missing = True
 
     def give_up(self, error: Exception) -> None:
         self.last_error = error

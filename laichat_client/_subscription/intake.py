@@ -12,8 +12,10 @@ from dataclasses import dataclass, field, replace
 from .._calls.service import Service
 from .._process.clock import monotonic
 from .._transport.checks import TopicLike
+from ..errors import UnavailableError
 from .delivery import Delivery, is_current, origin_of, size_of
 from .engine import Engine
+from .events import StreamEnded
 from .feed import Feed
 from .lifecycle import close_all, open_engine
 from .options import AllTopics, SubscriptionOptions
@@ -91,6 +93,17 @@ class Intake:
                 if load.held and not self._is_full(load):
                     self._release(feed, load)
         return counted
+
+    def reconnect(self, delivery: Delivery) -> None:
+        """End the delivery's stream, since the service no longer has its message.
+
+        A mark would not do: a restored database gives the sequence to a new message, which the ACK would skip.
+        """
+        feed = origin_of(delivery).feed
+        with self._engine.lock:
+            if is_current(delivery):
+                error = UnavailableError("the database was restored")
+                self._engine.driver.dispatch(feed, StreamEnded(feed.machine.stream.number, error))
 
     def stop(self) -> None:
         """Hand out nothing more. Marks still count. Safe in a signal handler."""

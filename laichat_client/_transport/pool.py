@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import os
+from concurrent.futures import CancelledError
 
 from .._process import fork
 from .._process.clock import monotonic
 from .._process.signals import reentrant_lock
 from .._proto import rpc
-from ..errors import ClosedError, DeadlineExceededError, RpcError, UnavailableError
+from ..errors import ChatError, ClosedError, DeadlineExceededError, RpcError, UnavailableError
 from .auth import Bearer
 from .connection import Connection, Endpoint
 from .scope import Interrupt
@@ -54,6 +55,12 @@ class SharedConnection:
             if self._answered_at == answered_before and self._looks_dead(error):
                 self._retired = True
             raise
+        except (ChatError, CancelledError):
+            raise
+        except BaseException:
+            # Ctrl-C or an alarm can strike while gRPC holds the channel's lock, and other threads would then hang.
+            self._retired = True
+            raise
         finally:
             self._calls.pop()
             if self._retired:
@@ -85,6 +92,9 @@ class _Connections:
         self.lock = reentrant_lock()  # Re-entrant for calls from signal handlers.
         self.open: list[SharedConnection] = []
 
+    def add(self, new: SharedConnection) -> None:
+        self.open = [*(old for old in self.open if old.is_busy), new]
+
     def usable(self) -> SharedConnection | None:
         connections = self.open
         return connections[-1] if connections and connections[-1].is_usable else None
@@ -109,8 +119,7 @@ class Pool:
         with connections.lock:
             if not connections.usable():
                 self.require_open()
-                busy = [old for old in connections.open if old.is_busy]
-                connections.open = [*busy, SharedConnection(Connection(self._endpoint), self._handshake_time)]
+                connections.add(SharedConnection(Connection(self._endpoint), self._handshake_time))
             if self._closed:  # close() came while the channel was being made.
                 self.close()
             return connections.open[-1]

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import grpc
 
 from .._client import Client
+from .._process import grpc_core
 from .._process.clock import monotonic
 from .._process.threads import DaemonThreads
 from .._proto import chat_pb2 as pb
@@ -67,6 +68,7 @@ class FakeChatServer:
         credentials = _credentials(cert_file, key_file, client_ca_file)
         self._plaintext = credentials is None
         threads = DaemonThreads("laichat-fake")  # A pool would cap the open streams, and wait for them at exit.
+        grpc_core.start()  # Before the server starts gRPC, since only the first start can turn fork support off.
         # Without this option a second server would quietly share the port.
         self._server = grpc.server(threads, [self._frontend.handler()], options=[("grpc.so_reuseport", 0)])
         if checks.integer("port", port) > 65535:
