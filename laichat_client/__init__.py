@@ -38,7 +38,7 @@ from .errors import (
 )
 from .models import AuthorType, Delegation, MembershipChange, Message, MessageSource, Participant, PostResult, Topic
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "ALL_TOPICS",
