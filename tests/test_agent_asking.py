@@ -5,7 +5,7 @@ import threading
 
 import pytest
 
-from laichat_client import Agent, ClosedError
+from laichat_client import Agent, AuthorType, ClosedError
 from laichat_client._agent import workers
 from laichat_client._subscription import intake
 
@@ -49,7 +49,9 @@ def wants_its_place_back(agent):
 
 
 def answer_to(fake, question):
-    return fake.server.wait_for_reply(question, 20, when=lambda reply: not reply.delegation).content
+    return fake.server.wait_for_reply(
+        question, 20, when=lambda reply: reply.author_type is AuthorType.AGENT and not reply.delegation
+    ).content
 
 
 @pytest.mark.parametrize("count", [1, 3])
@@ -205,6 +207,9 @@ def test_the_stream_wakes_an_ask_and_other_traffic_causes_no_poll(fake, make_age
         fake.server.say("ops", "yes", reply_to=elsewhere)
         until(lambda: task.age > 0.5)
         assert fake.calls("History") == before + 1
+        remark = fake.server.say("ops", "any news?", reply_to=question)
+        until(lambda: remark.age > 0.3 and fake.calls("History") > before + 1)
+        assert fake.calls("History") == before + 2
         dba.reply(task, "full")
         assert answer_to(fake, question) == "full"
 

@@ -295,3 +295,15 @@ def test_a_handlers_context_is_whole_after_an_outage(fake):
     with agent:
         until(lambda: contexts)
     assert texts(contexts[0]) == ["first", "answer", "follow-up"]
+
+
+def test_the_page_that_a_handlers_context_reads_ahead_waits_out_no_outage(fake):
+    agent = Agent(fake.client(timeout=0.4), ["ops"])
+    contexts = []
+    agent.on_message("deeper")(lambda d: contexts.append(d.context(recent=0)))
+    fake.backlog(0)
+    thread(fake, 1)
+    fake.fail("History", "UNAVAILABLE", count=10_000)
+    with agent:
+        until(lambda: contexts)
+    assert texts(contexts[0]) == ["root", "deeper"]
