@@ -195,11 +195,10 @@ class Feed:
 
     def has_room(self, count: int, size: int) -> bool:
         """An empty queue has room for any size."""
-        queued = len(self.frames)
         bounds = self._bounds
-        return not queued or (
-            queued + count <= bounds.count and self._bytes_in - self._bytes_out + size <= bounds.bytes
-        )
+        if len(self.frames) + count <= bounds.count and self._bytes_in - self._bytes_out + size <= bounds.bytes:
+            return True
+        return not self.frames
 
     def block_reader(self) -> None:
         """Note that the reader has found no room. It must wait on ``reader_wakeup`` while ``reader_blocked``."""
@@ -226,7 +225,7 @@ class Feed:
         ledger = self.ledger
         while frames:
             frame = frames[0]
-            replaying = ledger.replaying
+            replaying = ledger.finished and ledger.replaying
             if replaying:
                 self.skip_finished()  # The reader appends before it takes the lock, so it may not have looked yet.
                 if not frames or frames[0] is not frame:

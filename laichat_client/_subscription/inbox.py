@@ -75,7 +75,7 @@ class Inbox(queue.Queue[Any]):
         while not feed.append(frame, monotonic()):
             if not block or not self._wait_for_room(feed, deadline):
                 raise queue.Full
-        if self._sleepers or feed not in self._listed or feed.ledger.replaying:
+        if self._sleepers or feed not in self._listed or (feed.ledger.finished and feed.ledger.replaying):
             with self.lock:
                 feed.skip_finished()
                 self._offer(feed)

@@ -65,7 +65,7 @@ class _Deliveries:
         """
         engine = self._engine
         # One delivery is the usual case, and skips the checks of a list.
-        if type(delivery) is Delivery and origin_of(delivery).feed.lock is engine.lock:
+        if type(delivery) is Delivery and delivery._origin.feed.lock is engine.lock:  # noqa: SLF001
             with engine.lock:
                 return engine.mark(delivery)
         deliveries = self._own_deliveries(delivery)
