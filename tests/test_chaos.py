@@ -6,6 +6,7 @@ messages lasts the whole round, so that an ACK that comes too early has somethin
 
 import json
 import random
+import sys
 import time
 from collections import Counter, deque
 from functools import partial
@@ -18,21 +19,31 @@ SEED = 111
 BURST = 60
 ENDINGS = ["UNAVAILABLE", "OK", "INTERNAL", "RESOURCE_EXHAUSTED", "DEADLINE_EXCEEDED", "CANCELLED"]
 FAULTS = ["end_streams", "reset", "lose_ack", "lose_reply", "reject_ack", "takeover", "fork", "restore"]
+if sys.platform != "linux":  # Elsewhere a forked child cannot connect.
+    FAULTS.remove("fork")
 
 
 class Chaos:
     """A message is its sequence and its content, since a restored database reuses sequences."""
 
     def __init__(self, service, shape, child, journal):
-        self.service, self.shape, self.child, self.journal = service, shape, child, journal
+        self.service = service
+        self.shape = shape
+        self.child = child
+        self.journal = journal
         self.dice = random.Random(f"{SEED} {shape}")
         self.topics = {"ops": service.topic_id}
         if shape != "single":
             self.topics |= {slug: service.add_topic(slug) for slug in ("dev", "db")}
         self.unstored = {slug: deque() for slug in self.topics}
         self.cursors = dict.fromkeys(self.topics, 0)
-        self.unprocessed, self.partial_line, self.before = set(), "", []
-        self.round = self.said = self.newest = self.oldest_backup = 0
+        self.unprocessed = set()
+        self.partial_line = ""
+        self.before = []
+        self.round = 0
+        self.said = 0
+        self.newest = 0
+        self.oldest_backup = 0
         for topic in self.topics.values():
             service.rewind(topic=topic)
 
@@ -46,11 +57,13 @@ class Chaos:
         messages = [(sequence, content) for sequence in said]
         self.unstored[slug] += messages
         self.unprocessed.update(messages)
-        self.said, self.newest = self.said + count, said[-1]
+        self.said = self.said + count
+        self.newest = said[-1]
 
     def burst(self):
         """Post to every topic, and return how many of the messages are slow."""
-        each, slow = BURST // len(self.topics), [slug for slug in self.topics if self.dice.random() < 0.7]
+        each = BURST // len(self.topics)
+        slow = [slug for slug in self.topics if self.dice.random() < 0.7]
         for slug in self.topics:
             before = self.dice.randrange(1, each)
             self.say(slug, before)
@@ -174,7 +187,8 @@ class Chaos:
 @pytest.mark.timeout(1200)
 @pytest.mark.parametrize("shape", ["single", "group", "batches", "after", "agent"])
 def test_no_cursor_passes_an_unprocessed_message_and_each_reaches_the_end(service, shape, request, tmp_path):
-    faults, began = FAULTS * (150 if request.config.getoption("--soak") else 3), time.monotonic()
+    faults = FAULTS * (150 if request.config.getoption("--soak") else 3)
+    began = time.monotonic()
     path = tmp_path / "journal"
     path.touch()
     consumer = partial(Child, "-m", "tests.support.consumer", env=service.environment(), cwd=ROOT)

@@ -71,7 +71,8 @@ def test_04_no_error_holds_the_token(service, use):
 
 
 def test_05_the_token_alone_names_the_consumer(service):
-    ann, bob = service.client("ann").subscribe("ops"), service.client("bob").subscribe("ops")
+    ann = service.client("ann").subscribe("ops")
+    bob = service.client("bob").subscribe("ops")
     (sequence,) = service.say()
     ann.mark_processed(*take(ann, 1))
     ann.flush()
@@ -177,7 +178,9 @@ def test_13_the_helpers_call_their_rpcs(service, client):
 def test_14_unimplemented_rpcs_have_no_helper(client, method):
     with pytest.raises(UnimplementedError):
         client._transport.call(method, method.request(), client._transport.scope())
-    assert not any(f"rpc.{method.name}" in path.read_text() for path in ROOT.glob("laichat_client/_client/*.py"))
+    paths = [*ROOT.glob("laichat_client/_client/*.py"), *ROOT.glob("laichat_client/_calls/*.py")]
+    source = "".join(path.read_text("utf-8") for path in paths)
+    assert "rpc.AgentPostMessage" in source and f"rpc.{method.name}" not in source
 
 
 def test_15_generated_code_matches_the_proto_and_the_check_notices_a_change(tmp_path):

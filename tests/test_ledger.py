@@ -51,8 +51,12 @@ def delivered(*sequences, marked=(), **options):
 @settings(max_examples=100, deadline=None, database=None)
 @given(steps=steps)
 def test_the_ledger_agrees_with_a_list_of_everything(remember, steps):
-    ledger, log, cursor = delivered(remember=remember), [0], 0
-    order, marked, in_hand = [], set(), []
+    ledger = delivered(remember=remember)
+    log = [0]
+    cursor = 0
+    order = []
+    marked = set()
+    in_hand = []
     for step, number in steps:
         if step == "deliver":
             if log[-1] == max([cursor, *order]):
@@ -77,7 +81,8 @@ def test_the_ledger_agrees_with_a_list_of_everything(remember, steps):
                 cursor = ledger.due
                 ledger.confirm(cursor)
             reconnect(ledger)
-            order, marked = [], marked if remember else set()
+            order = []
+            marked = marked if remember else set()
         ackable = max(takewhile(marked.__contains__, order), default=0)
         assert (ledger.ackable, ledger.due) == (ackable, ackable if ackable > cursor else 0)
         assert list(ledger.unmarked) == [sequence for sequence in order if sequence not in marked]
@@ -155,7 +160,8 @@ def test_marks_are_forgotten_once_the_cursor_has_passed_them():
 
 
 def test_a_million_marks_are_kept_compactly_and_later_ones_do_not_count():
-    ledger, million = delivered(1, remember=True), 1_000_000
+    ledger = delivered(1, remember=True)
+    million = 1_000_000
     for sequence in range(2, million + 2):
         ledger.deliver(sequence, "old 2", 0.0)
         ledger.mark(sequence)
@@ -176,7 +182,8 @@ def test_a_message_that_is_marked_late_twice_turns_remembering_on():
 
 
 def test_a_mark_whose_ack_is_lost_twice_turns_remembering_on():
-    ledger, runs = delivered(), 0
+    ledger = delivered()
+    runs = 0
     while receive(ledger, 5) and runs < 10:
         ledger.mark(5)
         reconnect(ledger)

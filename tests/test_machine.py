@@ -168,7 +168,8 @@ def suspect():
 
 
 def test_pauses_double_up_to_the_maximum_with_one_warning():
-    rig, pauses = live(), []
+    rig = live()
+    pauses = []
     for _ in range(6):
         rig.end_stream()
         pauses.append(rig.time_to(Open))
@@ -325,7 +326,8 @@ def test_an_ack_that_fails_for_five_seconds_beside_a_blocked_reader_counts_as_re
 
 
 def test_a_forgotten_mark_gets_one_warning_after_five_minutes():
-    rig, counts = live().deliver(5), []
+    rig = live().deliver(5)
+    counts = []
     rig.tell(Notice.TICK)
     for _ in range(60):
         rig.time_to(Probe)
@@ -362,7 +364,8 @@ def test_a_rejected_ack_that_is_then_accepted_leads_to_a_reconnect():
 @pytest.mark.parametrize(("frames_for", "wait"), [(0, 30), (100, 130), (math.inf, 600)])
 def test_the_wait_for_the_status_ends_after_30_silent_seconds_or_ten_minutes(frames_for, wait):
     rig = rejected()
-    began, probes = rig.now, rig.all(Probe)
+    began = rig.now
+    probes = rig.all(Probe)
     while Cancel not in rig.tick():
         rig.frame_at = min(rig.now, began + frames_for)
         rig.answer_ack(STALE)
@@ -456,6 +459,19 @@ def test_a_reader_that_waits_for_room_is_not_silent():
     rig.block_reader()
     rig.answer_probe(6)
     assert rig.phase is Phase.LIVE
+
+
+@pytest.mark.parametrize(("ping", "outage"), [(AMBIGUOUS, True), (DOWN, True), (DENIED, False), (None, False)])
+def test_a_cheap_call_that_fails_too_shows_an_outage_and_leaves_the_stream_open(ping, outage):
+    rig = suspect()
+    rig.answer_probe(error=AMBIGUOUS)
+    assert rig.answer_probe(error=ping) == [] and bool(rig.machine.probes.outage_at) is outage
+    assert rig.tell(Notice.PROBE_NOW) == ([] if outage else [Probe])
+    if outage:
+        rig.wait(1)
+        assert rig.tell(Notice.PROBE_NOW) == [Probe]
+    rig.answer_probe()
+    assert not rig.machine.probes.outage_at
 
 
 def test_no_ack_waits_behind_a_probe():

@@ -46,7 +46,8 @@ def test_an_idle_stream_is_probed_and_kept_whatever_the_probe_is_told(service, c
 
 
 def test_pings_are_rarer_than_the_five_minutes_that_grpc_go_allows(service, client, monkeypatch):
-    options, make_channel = {}, grpc.insecure_channel
+    options = {}
+    make_channel = grpc.insecure_channel
     monkeypatch.setattr(grpc, "insecure_channel", lambda *args: options.update(args[1]) or make_channel(*args))
     client.subscribe("ops")
     assert options["grpc.keepalive_time_ms"] > 300_000 and "grpc.keepalive_permit_without_calls" not in options
@@ -168,7 +169,8 @@ def test_failed_attempts_leave_no_channel_behind(fake, trouble):
     fake.reset()
     until(lambda: fake.connections() > (300 if trouble == "failing" else 30))
     sub.close()
-    fake.link.refusing = fake.link.swallowing = False
+    fake.link.refusing = False
+    fake.link.swallowing = False
     if trouble == "swallowing":
         fake.reset()  # gRPC gives a handshake 20 s, even on a closed channel.
     fake.heal("Subscribe")
@@ -239,7 +241,8 @@ def test_a_subscription_can_choose_to_take_its_topic_back(service, client):
 
 def test_a_token_file_can_lag_behind_the_rotation(service, tmp_path, caplog):
     caplog.set_level(logging.DEBUG)
-    file, old = tmp_path / "token", service.token("bot")
+    file = tmp_path / "token"
+    old = service.token("bot")
     file.write_text(old)
     sub = service.client(token=FileToken(file)).subscribe("ops", reconnect=QUICK)
     (sequence,) = service.say()

@@ -24,7 +24,8 @@ def report():
 
 
 def growth(child):
-    before, after = json.loads(child.line(600)), json.loads(child.line(600))
+    before = json.loads(child.line(600))
+    after = json.loads(child.line(600))
     return {name: round(after[name] - before[name], 1) for name in before}
 
 

@@ -1,8 +1,9 @@
+"""The plain loop: taking, marking, flushing and closing."""
+
 import logging
 import pickle
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 
 import grpc
 import pytest
@@ -13,23 +14,29 @@ from laichat_client import (
     MessageTooLargeError,
     PermissionDeniedError,
     RpcError,
-    SubscriptionStats,
     UnavailableError,
 )
 from laichat_client._proto import chat_pb2 as pb
 
-from .support.waiting import Child, clean_environment, in_thread, is_full, sdk_threads, sequences, take, until
+from .support.waiting import (
+    Child,
+    clean_environment,
+    in_thread,
+    is_full,
+    sdk_threads,
+    sequences,
+    take,
+    until,
+    warnings_in,
+)
 
 BAD_UTF8 = b"\x0a\x05\x10\x02\x3a\x01\xff"  # Sequence 2, with one invalid byte as its content.
 
 
-def warnings(caplog):
-    return [record.getMessage() for record in caplog.records if record.levelno >= logging.WARNING]
-
-
 def test_a_backlog_goes_through_the_plain_loop_with_few_acks_and_no_log(service, client, caplog):
     caplog.set_level(logging.INFO, "laichat_client")
-    said, seen = service.backlog(3000, gap=1), []
+    said = service.backlog(3000, gap=1)
+    seen = []
     with client.subscribe("ops") as sub:
         for d in sub:
             seen.append(d.message.sequence)
@@ -59,7 +66,8 @@ def test_several_threads_share_the_deliveries(service, client):
 
 
 def test_marking_twice_is_harmless_and_marking_the_wrong_thing_is_an_error(service, client):
-    sub, other = client.subscribe("ops"), service.client("other").subscribe("ops")
+    sub = client.subscribe("ops")
+    other = service.client("other").subscribe("ops")
     said = service.say(2)
     first, _ = take(sub, 2)
     assert sub.mark_processed(first) is sub.mark_processed(first) is True
@@ -68,19 +76,6 @@ def test_marking_twice_is_harmless_and_marking_the_wrong_thing_is_an_error(servi
     pytest.raises(TypeError, pickle.dumps, first).match("to_dict")
     sub.flush()
     assert service.cursor() == said[0]
-
-
-def test_stats_are_a_snapshot(service, client):
-    sub = client.subscribe("ops")
-    said = service.say(4, gap=1)
-    first, _, third = take(sub, 3)
-    sub.mark_processed(first)
-    sub.mark_processed(third)
-    sub.flush()
-    until(lambda: sub.stats().queued)
-    assert replace(sub.stats(), lag=0.0) == SubscriptionStats(True, 1, 1, 2, said[0], said[1], None)
-    sub.close()
-    assert replace(sub.stats(), lag=0.0) == SubscriptionStats(False, 1, 0, 0, said[0], None, None)
 
 
 @pytest.mark.parametrize(
@@ -197,7 +192,7 @@ def test_a_failed_flush_at_close_is_only_logged(service, caplog):
     sub.mark_processed(*take(sub, 1))
     sub.close()
     sub.close()
-    assert ["replayed" in warning for warning in warnings(caplog)] == [True]
+    assert ["replayed" in warning for warning in warnings_in(caplog)] == [True]
 
 
 def test_a_second_different_reply_needs_a_step_of_its_own(service, client):
@@ -213,73 +208,6 @@ def test_a_second_different_reply_needs_a_step_of_its_own(service, client):
     assert [own.message.content for own in take(sub, 2)] == ["working", "done"]
 
 
-def test_drain_ends_at_the_head_that_it_found(service, client):
-    said = service.backlog(5)
-    sub = client.subscribe("ops")
-    drain = sub.drain(idle=60)
-    later = service.say()
-    assert sequences(drain) == said
-    assert sequences(take(sub, 1)) == later
-
-
-def test_drain_confirms_the_quiet_with_a_probe(service, client):
-    service.say()
-    sub = client.subscribe(service.topic_id)
-    assert list(sub.drain(idle=0.1)) == []
-    assert service.calls("History") == 3  # The head at ready, the head of the drain, and the probe.
-
-
-def test_drain_carries_on_through_a_short_outage(service, client):
-    said = service.backlog(3)
-    sub = client.subscribe("ops")
-    drain = sub.drain(idle=0.3)
-    service.fail("Subscribe", "UNAVAILABLE", count=3)
-    service.end_streams()
-    until(lambda: not sub.stats().connected)
-    assert sequences(drain) == said
-
-
-@pytest.mark.parametrize("outage", ["down", "silent"])
-def test_an_outage_never_looks_like_a_drained_topic(service, outage):
-    service.say()
-    sub = service.client(timeout=0.7).subscribe("ops")
-    drain = sub.drain(idle=0.1)
-    service.fail("Subscribe", "UNAVAILABLE", count=10_000)
-    service.down() if outage == "down" else service.freeze()
-    pytest.raises(UnavailableError, list, drain)
-
-
-def test_the_consumer_of_a_backlog_is_woken_for_many_messages_at_a_time(service):
-    """Being woken for each message halves the rate. The server has its own process or GIL, as a real one does."""
-    said = service.backlog(5000)
-    source = f"""
-        from laichat_client import Client
-        sub, wakeups = Client.from_env().subscribe("ops"), []
-        condition = sub._engine.inbox.not_empty
-        wait = condition.wait
-        condition.wait = lambda timeout: wakeups.append(timeout) or wait(timeout)
-        for _ in range({len(said)}): sub.mark_processed(next(sub))
-        print(len(wakeups), wakeups.count(None))
-    """
-    with Child.running(source, env=service.environment()) as child:
-        wakeups, by_a_frame = map(int, child.succeed().split())
-    assert by_a_frame < len(said) / 10 and wakeups < len(said) / 2
-
-
-def test_drain_reads_a_backlog_that_it_has_seen_begin_however_slowly_it_resumes(fake):
-    said, seen = fake.backlog(100), []
-    sub = fake.client().subscribe("ops")
-    fake.server.delay_first_delivery(1)
-    for d in sub.drain(idle=0.1):
-        seen.append(d.message.sequence)
-        sub.mark_processed(d)
-        if len(seen) == 10:
-            sub.flush()
-            fake.reset()
-            until(lambda: sub.stats().generation == 2)
-    assert seen == said
-
-
 @pytest.mark.parametrize("first", [True, False])
 @pytest.mark.parametrize(
     ("garbage", "runtime"),
@@ -287,7 +215,8 @@ def test_drain_reads_a_backlog_that_it_has_seen_begin_however_slowly_it_resumes(
     ids=["small", "large", "UTF-8"],
 )
 def test_a_garbled_frame_is_one_terminal_error(garbage, runtime, first):
-    streams, good = [], pb.DeliveryMessage(message={"sequence": 1}, subscription_id="id").SerializeToString()
+    streams = []
+    good = pb.DeliveryMessage(message={"sequence": 1}, subscription_id="id").SerializeToString()
 
     def subscribe(request, context):
         streams.append(ended := threading.Event())

@@ -1,6 +1,8 @@
 """The subscription's threaded code: the driver, the readers and the inbox."""
 
+import queue
 import sys
+import threading
 
 import pytest
 
@@ -10,9 +12,13 @@ from laichat_client._proto import chat_pb2 as pb
 from laichat_client._subscription.events import Notice, StreamEnded
 from laichat_client.errors import UnavailableError
 
-from .support.waiting import is_full, sequences, take, until
+from .support.waiting import in_thread, is_full, sdk_threads, sequences, take, until
 
 QUICK = Backoff(0.01, 0.02)
+
+
+def frame_of(sequence):
+    return pb.DeliveryMessage(message={"sequence": sequence}).SerializeToString()
 
 
 def test_messages_that_wait_in_the_queue_do_not_make_a_stream_look_dead(fake, monkeypatch):
@@ -89,7 +95,7 @@ def test_a_frame_that_arrives_at_any_line_of_get_is_handed_out(service, client):
     (feed,) = sub._engine.driver.feeds
 
     def put(sequence):
-        inbox.put((feed, pb.DeliveryMessage(message={"sequence": sequence}).SerializeToString()))
+        inbox.put((feed, frame_of(sequence)))
 
     def put_at_the_moment(frame, event, argument):
         nonlocal lines
@@ -111,3 +117,43 @@ def test_a_frame_that_arrives_at_any_line_of_get_is_handed_out(service, client):
             break
         assert delivery or sub.get(0), f"a frame that came at line {moment} was left in the queue"
     assert moment > 10
+
+
+def test_the_inbox_behaves_as_a_queue(service, client):
+    sub = client.subscribe("ops", max_queued=2)
+    inbox = sub._engine.inbox
+    (feed,) = inbox.feeds
+    assert isinstance(inbox, queue.Queue) and inbox.empty()
+    pytest.raises(queue.Empty, inbox.get_nowait)
+    pytest.raises(queue.Empty, inbox.get, timeout=0.01)
+    pytest.raises(ValueError, inbox.get, timeout=-1)
+
+    for sequence in (1, 2):
+        assert not inbox.full()
+        inbox.put_nowait((feed, frame_of(sequence)))
+    assert inbox.full() and inbox.qsize() == 2
+    pytest.raises(queue.Full, inbox.put_nowait, (feed, frame_of(3)))
+    pytest.raises(queue.Full, inbox.put, (feed, frame_of(3)), timeout=0.01)
+    assert not is_full(sub)
+
+    blocked = in_thread(inbox.put, (feed, frame_of(3)))
+    until(lambda: is_full(sub))
+    assert sequences(inbox.get(timeout=15) for _ in range(3)) == [1, 2, 3]
+    assert blocked.result(5) is None and inbox.empty()
+
+
+def test_a_backfill_gives_work_to_every_thread_that_waits(service, client):
+    service.say(32)
+    service.fail("History", "UNAVAILABLE", count=10_000)
+    sub = client.subscribe("ops", after=0)
+    all_at_work = threading.Barrier(16)
+    workers = [in_thread(lambda: (sub.get(), all_at_work.wait(15))) for _ in range(16)]
+    until(lambda: sub._engine.inbox._sleepers == 16)
+    service.heal("History")
+    assert [worker.exception(20) for worker in workers] == [None] * 16
+
+
+def test_a_quiet_subscription_keeps_two_threads(service, client):
+    before = sdk_threads()
+    subs = [client.subscribe(service.add_topic(f"topic-{number}")) for number in range(10)]
+    until(lambda: len(sdk_threads() - before) == 2 * len(subs))

@@ -26,10 +26,14 @@ class Consumer:
     """One subscription or one run of an agent, from its start until it ends."""
 
     def __init__(self, process, positions):
-        self.process, self.positions, self.worked_on = process, positions, Counter()
-        self.client = client = Client.from_env()
+        self.process = process
+        self.positions = positions
+        self.worked_on = Counter()
+        client = Client.from_env()
+        self.client = client
         if process.shape == "agent":
-            self.source = agent = Agent(client, list(positions), workers=8, **OPTIONS)
+            agent = Agent(client, list(positions), workers=8, **OPTIONS)
+            self.source = agent
             agent.on_message()(self.handle)
             self.loops = [in_thread(agent.run)]
             return
@@ -104,10 +108,13 @@ class Consumer:
 
 class Process:
     def __init__(self, shape, journal, seed):
-        self.shape, self.dice = shape, random.Random(seed)
+        self.shape = shape
+        self.dice = random.Random(seed)
         self.journal = os.open(journal, os.O_WRONLY | os.O_APPEND)
-        self.consumers, self.put_off = [], []
-        self.changed, self.rounds_over = threading.Condition(), 0
+        self.consumers = []
+        self.put_off = []
+        self.changed = threading.Condition()
+        self.rounds_over = 0
 
     def is_slow(self, d):
         number, _, slow = d.message.content.partition(" ")
@@ -122,7 +129,9 @@ class Process:
 
     def end_round(self, number):
         with self.changed:
-            self.rounds_over, due, self.put_off = number, self.put_off, []
+            self.rounds_over = number
+            due = self.put_off
+            self.put_off = []
             self.changed.notify_all()
         for consumer, d in due:
             consumer.finish([d])

@@ -44,7 +44,8 @@ class Link:
         return len(self._sockets) // 2
 
     def close(self):
-        self._listener.shutdown(socket.SHUT_RDWR)
+        with contextlib.suppress(OSError):  # This wakes the accepting thread on Linux, and macOS refuses it.
+            self._listener.shutdown(socket.SHUT_RDWR)
         self._listener.close()
         self.reset()
 
@@ -88,7 +89,8 @@ class Link:
                 end.shutdown(socket.SHUT_RD)
 
     def _delayed(self, source):
-        in_flight, latency = queue.SimpleQueue(), self.latency
+        in_flight = queue.SimpleQueue()
+        latency = self.latency
 
         def receive():
             with contextlib.suppress(OSError):

@@ -1,5 +1,6 @@
 """Waiting for conditions, threads and child processes, always with a deadline."""
 
+import logging
 import os
 import queue
 import subprocess
@@ -44,6 +45,17 @@ def take(sub, count):
 def is_full(sub):
     """Whether every reader of a subscription waits for room."""
     return all(feed.reader_blocked for feed in sub._engine.driver.feeds)
+
+
+def reconnect(service, sub):
+    """End a subscription's stream, and wait for the next."""
+    generation = sub.stats().generation
+    service.end_streams()
+    until(lambda: sub.stats().generation > generation)
+
+
+def warnings_in(caplog):
+    return [record.getMessage() for record in caplog.records if record.levelno >= logging.WARNING]
 
 
 def sdk_threads():
@@ -106,6 +118,7 @@ class Child:
     def __exit__(self, *_):
         self.process.kill()
         self.process.wait()
-        self._stdout.result(10), self._stderr.result(10)
+        self._stdout.result(10)
+        self._stderr.result(10)
         for pipe in (self.process.stdin, self.process.stdout, self.process.stderr):
             pipe.close()
