@@ -240,8 +240,9 @@ def test_flask_refuses_bad_requests_and_posts_nothing(flask, fake):
 def test_flask_turns_chat_errors_into_statuses_without_their_details(flask, fake):
     flask.serve(THREADS, workers=1)
     for code, status in {"INVALID_ARGUMENT": 400, "UNAUTHENTICATED": 502, "NOT_FOUND": 502, "INTERNAL": 502}.items():
-        fake.fail(POST, code, details="db7.internal")
-        fake.fail("History", code, details="db7.internal")
+        count = 2 if code == "INTERNAL" else 1  # The SDK repeats such a call once.
+        fake.fail(POST, code, count=count, details="db7.internal")
+        fake.fail("History", code, count=count, details="db7.internal")
         for response in (flask.post("hello"), flask.get()):
             assert response[0] == status
             assert "db7" not in str(response)

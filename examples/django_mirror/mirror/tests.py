@@ -73,7 +73,8 @@ class MirrorTests(TestCase):
 
     def test_a_form_that_is_sent_again_after_a_failure_posts_once(self):
         form = {"text": "Fixed.", "nonce": uuid.uuid4()}
-        self.chat.fail_next("AgentPostMessage", "INTERNAL", after_commit=True, details="db7.internal")
+        # Twice, since the SDK repeats such a call once.
+        self.chat.fail_next("AgentPostMessage", "INTERNAL", count=2, after_commit=True, details="db7.internal")
         with self.assertLogs("mirror.views"), self.assertLogs("django.request"):
             page = self.client.post(self.url, form)
         self.assertContains(page, form["nonce"], status_code=503)
