@@ -1,62 +1,95 @@
-"""Run both sides of each comparison in turn, and print their medians. A missed target is shown, and is no failure."""
+"""Measure each row beside its baseline, and say whether it meets its target. A missed target is no failure.
+
+A run without arguments also rewrites the figures and the chart of docs/performance.rst.
+"""
 
 import argparse
-import os
-import platform
-import statistics
-from importlib.metadata import version
+import logging
+import resource
+import sys
+import time
 
-from . import paths
-from .conversations import conversations
-from .mirror import mirror
-from .topics import footprint, many_topics
+from tests.support.waiting import ROOT
 
-GROUPS = [
-    *(paths.backlog, paths.mirroring, paths.fields, paths.links, paths.live, paths.unary, paths.history, paths.agent),
-    *(many_topics, footprint, conversations, mirror, paths.other_libraries, paths.startup, paths.marks),
+from . import agents, calls, commands, conversations, mirror, page, resources, rivals, streams, topics
+from .rows import measure
+from .stage import Stage, generated
+
+# These run at every size and behind HAProxy.
+CORE = [
+    *(streams.loop, streams.large, topics.group, calls.history, calls.posts),
+    *(agents.agent, agents.replies, conversations.context),
 ]
+# Ten times as many would only take longer.
+FIXED = [streams.live, calls.calls, conversations.waiting, topics.topics, commands.commands]
+# A proxy would change nothing, or they bring their own link.
+DIRECT = [
+    *(streams.fields, streams.links, agents.workers, resources.resources, resources.marks),
+    *(mirror.mirror, rivals.rivals),
+]
+GROUPS = {group.__name__: group for group in CORE + FIXED + DIRECT}
+SIZES = {"trial": 0.01, "usual": 1, "tenfold": 10}
 
 
-def figure(value):
-    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
-
-
-def report(comparison, rounds):
-    if comparison.theirs is None:
-        print(f"{comparison.path:<42}{figure(comparison.ours()):>9} {comparison.unit}", flush=True)
-        return
-    samples = {comparison.ours: [], comparison.theirs: []}
-    for number in range(comparison.rounds or rounds):
-        for side in list(samples)[:: -1 if number % 2 else 1]:
-            samples[side].append(side())
-    ours, theirs = map(statistics.median, samples.values())
-    verdict = ""
-    if comparison.target:
-        is_rate = comparison.unit == "/s"
-        met = ours / theirs >= comparison.target if is_rate else ours / theirs <= comparison.target
-        verdict = f"{'at least' if is_rate else 'at most'} {comparison.target}{'' if met else ': MISSED'}"
-    print(
-        f"{comparison.path:<42}{figure(ours):>9} {comparison.unit:<13}"
-        f"{comparison.baseline:<24}{figure(theirs):>9}{ours / theirs:>8.2f}x  {verdict}".rstrip(),
-        flush=True,
-    )
-
-
-def main():
-    groups = {group.__name__: group for group in GROUPS}
+def parse(arguments):
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("groups", nargs="*", metavar="GROUP", help=f"any of {', '.join(groups)} (default: all)")
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--peer", metavar="FOLDER", help="use the grpc-go server there instead of the benchmark's own")
-    options = parser.parse_args()
-    if unknown := set(options.groups) - groups.keys():
-        parser.error(f"there is no group {unknown.pop()!r}")
-    libraries = ", ".join(f"{name} {version(name)}" for name in ("grpcio", "protobuf"))
-    print(f"{os.cpu_count()} {platform.machine()} cores, Python {platform.python_version()}, {libraries}")
-    for name in options.groups or groups:
-        for comparison in groups[name](options.peer):
-            report(comparison, options.rounds)
+    parser.add_argument("groups", nargs="*", metavar="GROUP", help=f"any of {', '.join(GROUPS)}")
+    parser.add_argument("-k", dest="text", default="", help="only the rows that have this text in their name")
+    parser.add_argument("--size", choices=SIZES, default="usual", help="a trial shows only that the rows run")
+    parser.add_argument("--haproxy", action="store_true", help="put HAProxy in front of the server, for both sides")
+    parser.add_argument("--rounds", type=int, metavar="N", help="measure each row N times at most")
+    options = parser.parse_args(arguments)
+    if unknown := set(options.groups) - GROUPS.keys():
+        parser.error(f"there is no group {unknown.pop()!r}; choose from {', '.join(GROUPS)}")
+    if options.rounds is not None and options.rounds < 1:
+        parser.error("--rounds must be 1 or more")
+    return options
+
+
+def chosen_groups(options):
+    if options.groups:
+        return [GROUPS[name] for name in options.groups]
+    if options.size == "tenfold" and not options.text:
+        return CORE
+    if options.haproxy and not options.text:
+        return CORE + FIXED
+    return GROUPS.values()
+
+
+def run(options):
+    """Print each result as it comes, and return them all."""
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, 8192), most))  # Each topic has a connection.
+    logging.getLogger("laichat_client").setLevel(logging.ERROR)  # A reset logs a warning for each topic.
+    generated()  # Before any stopwatch runs.
+    rounds = options.rounds or (None if options.size == "usual" else 1)
+    results = []
+    for group in chosen_groups(options):
+        with Stage(SIZES[options.size], haproxy=options.haproxy) as stage:
+            rows = [row for row in group(stage) if options.text.lower() in row.name.lower()]
+            if rows:
+                print(f"\n{group.__name__}", flush=True)
+            for result in measure(rows, rounds):
+                print(result, flush=True)
+                results.append(result)
+    return results
+
+
+def main(arguments):
+    options = parse(arguments)
+    print(page.machine())
+    began = time.monotonic()
+    results = run(options)
+    if not results:
+        sys.exit(f"no row has {options.text!r} in its name")
+    missed = [result for result in results if result.missed]
+    print(f"\n{len(results)} rows took {time.monotonic() - began:.0f} s, and {len(missed)} missed their target")
+    for result in missed:
+        print(result)
+    if not arguments:
+        page.write(results, ROOT / "docs")
+        print("\nRewrote docs/performance.rst and docs/performance.svg")
 
 
 if __name__ == "__main__":
-    main()
+    main(sys.argv[1:])

@@ -1,54 +1,150 @@
-"""Context and waiting for answers. Round trips decide these, so the fake server is fast enough."""
+"""Gathering a message's context, and waiting for answers."""
 
+import functools
+import queue
+import statistics
 import time
-from contextlib import closing
 from functools import partial
 
 from laichat_client import Agent, Client
-from laichat_client.testing import FakeChatServer
-from tests.support.link import Link
+from tests.support.waiting import until
 
-from .comparison import Comparison
+from . import loops
+from .agents import run_agent
+from .calls import compare_calls
+from .relay import CountingRelay
+from .rows import HEADLINES, RESOURCES, Row
+from .stage import AGENT, METADATA, NEWEST, TEXT, TOKEN, Backlog, generated, per_second
+
+_ASKS = 30
+_WAITERS = 50
 
 
-def _calls_a_second(call):
-    began = time.perf_counter()
-    call()
-    return 1 / (time.perf_counter() - began)
-
-
-def _one_by_one(client, message, *, with_authors):
-    """A call for each ancestor, as ``get_reply_chain`` made in 0.1.0."""
+def _stub_chain(stub, message, known):
     chain = [message]
-    while chain[-1].reply_to_message_id:
-        chain.append(client.get_message(chain[-1].reply_to_message_id))
-    return client.get_participants(one.author_id for one in chain) if with_authors else chain
+    while parent_id := chain[-1].reply_to_message_id:
+        request = generated().pb.GetMessageRequest(message_id=parent_id)
+        chain.append(known.get(parent_id) or stub.GetMessage(request, timeout=10, metadata=METADATA))
+    return chain
 
 
-def conversations(_peer):
-    with FakeChatServer() as server, closing(Link(server.address, latency=0.01)) as link:
-        server.add_topic("ops")
-        message = None
-        for _ in range(21):
-            for _ in range(5):
-                server.say("ops", "x" * 200, author="Bob")
-            message = server.say("ops", "x" * 200, reply_to=message)
-        with Client(f"http://{link.address}", server.token("bot")) as client:
-            client.list_topics()
-            for call, with_authors in [(client.get_context, True), (client.get_reply_chain, False)]:
-                ours = partial(_calls_a_second, partial(call, message))
-                theirs = partial(_calls_a_second, partial(_one_by_one, client, message, with_authors=with_authors))
-                yield Comparison(f"{call.__name__}, depth 20, 20 ms link", ours, "a call for each", theirs, 5)
+def _stub_context(stub, topic, message):
+    """The 20 messages before it, its ancestors, and their authors. The page has room for later answers."""
+    pb = generated().pb
+    request = pb.HistoryRequest(topic_id=topic, before_sequence=NEWEST, limit=40)
+    page = {one.id: one for one in stub.History(request, timeout=10, metadata=METADATA).messages}
+    recent = [one for one in page.values() if one.sequence < message.sequence][:20]
+    wanted = {one.id: one for one in [*recent, *_stub_chain(stub, message, page)]}
+    messages = sorted(wanted.values(), key=lambda one: one.sequence)
+    request = pb.BatchGetParticipantsRequest(author_ids={one.author_id for one in messages})
+    found = stub.BatchGetParticipants(request, timeout=10, metadata=METADATA).participants
+    authors = {one.author_id: one for one in found}
+    return [(one, authors[one.author_id]) for one in messages]
 
-        specialist = Agent(server.client("dba"), ["ops"], join=True)
-        specialist.on_delegation()(lambda d: d.reply("found it"))
-        with specialist, server.client("bot").subscribe("ops") as sub:
 
-            def delay_after_the_answer():
-                question = server.say("ops", "why?")
-                d = next(d for d in sub if d.message == question)
-                return 1000 * d.ask({"dba": "why?"}, timeout=10)["dba"].age
+def context(stage):
+    client = stage.enter_context(stage.client())
+    stub = stage.enter_context(stage.stub())
+    topic = stage.topic()
+    stage.peer.say(topic, 100)
+    stage.peer.rewind(AGENT, topic)
+    message = next(client.history(topic, limit=1))
+    by_hand = partial(_stub_context, stub, topic, next(loops.stub_history(stub, topic)))
+    assert [one.id for one, _ in client.get_context(message)] == [one.id for one, _ in by_hand()]
+    count = stage.scaled(150)
+    row = compare_calls("get_context", partial(client.get_context, message), by_hand, count)
+    yield row
 
-            yield Comparison(
-                "ask, after a prompt answer", delay_after_the_answer, "the limit", lambda: 100, 1.0, "ms", 21
-            )
+    def in_a_handler():
+        rates = []
+
+        def work(d):
+            if d.message == message:
+                rates.append(per_second(count, lambda: [d.context() for _ in range(count)]))
+
+        stage.peer.rewind(AGENT, topic)
+        run_agent(client, Backlog(topic, 100, message.sequence), work)
+        return rates[0]
+
+    yield row._replace(name="d.context in a handler", ours=in_a_handler)
+    yield from _deep_conversation(stage.variant(round_trip=0.02))
+
+
+def _deep_conversation(stage):
+    client = stage.enter_context(stage.client())
+    stub = stage.enter_context(stage.stub())
+    topic = stage.topic()
+    parent = 0
+    for _ in range(21):
+        stage.peer.say(topic, 5, author="bystander")
+        (parent,) = stage.peer.say(topic, reply_to=parent)
+    message = next(client.history(topic, limit=1))
+    raw = next(loops.stub_history(stub, topic))
+    baseline = "stub, a call for each parent"
+    ours = partial(per_second, 1, partial(client.get_context, message))
+    theirs = partial(per_second, 1, partial(_stub_context, stub, topic, raw))
+    yield Row("get_context, depth 20, 20 ms round trip", ours, baseline, theirs, 5, rounds=3, place=HEADLINES)
+    ours = partial(per_second, 1, partial(client.get_reply_chain, message))
+    theirs = partial(per_second, 1, partial(_stub_chain, stub, raw, {}))
+    yield Row("get_reply_chain, depth 20, 20 ms round trip", ours, baseline, theirs, 5, rounds=3)
+
+
+def _waiting_asks(stage):
+    """Return the History calls a second while the asks wait, and the median milliseconds after an answer."""
+    topic = stage.topic()
+    answered_at = queue.SimpleQueue()
+    with stage.client() as client, stage.client("tok-dba") as specialist:
+        specialist.sync_topic_memberships([topic])
+        agent = Agent(client, [topic], workers=_ASKS)
+
+        @agent.on_message()
+        def ask(d):
+            if d.ask({"dba": "why?"}, timeout=120)["dba"]:
+                answered_at.put(time.perf_counter())
+
+        with agent:
+            stage.peer.say(topic, _ASKS)
+            until(lambda: stage.peer.size(topic) == 2 * _ASKS)
+            time.sleep(stage.shortened(1))  # Each ask begins with a poll, which is no part of waiting.
+            before = stage.peer.calls("History")
+            seconds = stage.shortened(10)  # One whole interval between polls.
+            time.sleep(seconds)
+            polls = (stage.peer.calls("History") - before) / seconds
+            delays = []
+            for task in list(specialist.history(topic, limit=_ASKS)):
+                time.sleep(stage.shortened(0.03))
+                began = time.perf_counter()
+                specialist.reply(task, TEXT)
+                delays.append(answered_at.get(timeout=30) - began)
+    return polls, 1000 * statistics.median(delays)
+
+
+def _megabytes(stage, work):
+    with CountingRelay(stage.address) as relay, Client(relay.address, TOKEN, insecure=True) as client:
+        work(client)
+        return relay.fetched() / 1e6
+
+
+def _busy_waiters(stage):
+    """Return what the waiters fetch while 100 messages a second go by, and what one read each takes."""
+    topic = stage.topic()
+    seconds = stage.shortened(15)
+
+    def wait(client):
+        questions = [client.post_message(topic, TEXT).message for _ in range(_WAITERS)]
+        stage.peer.drip(topic, round(100 * seconds), every=0.009)
+        answers = loops.side_by_side(partial(client.wait_for_reply, timeout=seconds), questions)
+        assert not any(answers)
+
+    fetched = _megabytes(stage, wait)
+    return fetched, _WAITERS * _megabytes(stage, lambda client: list(client.history(topic)))
+
+
+def waiting(stage):
+    asks = functools.cache(partial(_waiting_asks, stage))
+    once = partial(Row, rounds=1, place=RESOURCES)
+    yield once(f"History calls while {_ASKS} asks wait", lambda: asks()[0], target=4, unit="a second")
+    yield once("Delay of ask after the answer", lambda: asks()[1], target=100, unit="ms", place=HEADLINES)
+    waiters = functools.cache(partial(_busy_waiters, stage))
+    name = f"{_WAITERS} wait_for_reply calls on a busy topic"
+    yield once(name, lambda: waiters()[0], "one read each", lambda: waiters()[1], 3, "MB")

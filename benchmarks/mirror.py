@@ -1,5 +1,6 @@
 """The Django example's mirror on a real PostgreSQL, against the same loop with a commit for each message."""
 
+import functools
 import importlib
 import logging.config
 import os
@@ -9,20 +10,21 @@ from contextlib import contextmanager
 from functools import partial
 from unittest import mock
 
-import django
-from django.core.management import call_command
-from django.db import connection
-
-from tests.integration.django_project import PROJECT
-from tests.integration.postgres import Postgres
-
-from .comparison import Comparison
-from .stage import Stage
+from .rows import HEADLINES, Row
+from .stage import AGENT
 
 
 @contextmanager
 def _mirror_command():
     """Yield the module of the example's command, with its tables in a new server."""
+    # Imported here, so that the other groups run without these libraries.
+    import django
+    from django.core.management import call_command
+    from django.db import connection
+
+    from tests.integration.django_project import PROJECT
+    from tests.integration.postgres import Postgres
+
     with Postgres() as postgres, mock.patch.dict(os.environ, postgres.environment()):
         os.environ["DJANGO_SETTINGS_MODULE"] = "mirror.settings"
         sys.path.append(str(PROJECT))
@@ -38,9 +40,9 @@ def _mirror_command():
 
 def _rate(command, stage, backlog, **options):
     """Messages a second into an empty table, from connecting to closing."""
-    with connection.cursor() as cursor:
+    with command.connection.cursor() as cursor:
         cursor.execute("TRUNCATE mirror_message")
-    stage.server.rewind("bot", backlog.topic)
+    stage.peer.rewind(AGENT, backlog.topic)
     store = command.store
 
     def store_and_stop_at_the_end(batch):
@@ -56,13 +58,13 @@ def _rate(command, stage, backlog, **options):
     return backlog.count / seconds
 
 
-def mirror(peer):
-    with Stage(peer) as stage, _mirror_command() as command:
-        # The slow side gets fewer messages, so that both take a few seconds.
-        batched = partial(_rate, command, stage, stage.backlog(20_000))
-        one_by_one = partial(_rate, command, stage, stage.backlog(2000), batch_size=1)
-        yield Comparison("the PostgreSQL mirror", batched, "a commit for each", one_by_one, 10)
-        # A virtual disk may flush in no time. This makes PostgreSQL wait before each flush, as for a networked disk.
-        with connection.cursor() as cursor:
-            cursor.execute("SET commit_delay = 1000; SET commit_siblings = 0")
-        yield Comparison("the same, if a flush takes 1 ms", batched, "a commit for each", one_by_one, 10)
+def mirror(stage):
+    command = functools.cache(lambda: stage.enter_context(_mirror_command()))
+
+    def rate(count, **options):
+        return _rate(command(), stage, *stage.backlogs(count), **options)
+
+    # The slow side gets fewer messages, so that both take about as long.
+    batched = partial(rate, 15_000)
+    one_by_one = partial(rate, 2000, batch_size=1)
+    yield Row("The Django mirror on PostgreSQL", batched, "a commit for each", one_by_one, rounds=3, place=HEADLINES)
