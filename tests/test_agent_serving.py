@@ -8,7 +8,7 @@ import threading
 
 import pytest
 
-from laichat_client import Agent, HandlerError, NotFoundError
+from laichat_client import Agent, HandlerError, NotFoundError, SubscriptionReplacedError
 
 from .support.waiting import Child, until
 
@@ -102,6 +102,24 @@ def test_cancelling_serve_drains_and_cancelling_again_abandons(fake, cancellatio
     asyncio.run(main())
     expected = (["started"], 1) if cancellations == 1 else (["started", "cancelled"], 0)
     assert (held.events, fake.cursor()) == expected
+
+
+def test_one_cancellation_spares_an_agent_that_is_draining_after_a_takeover(fake):
+    held = Held(fake)
+
+    async def main():
+        serving = asyncio.create_task(held.agent.serve())
+        await soon(lambda: held.events)
+        await asyncio.to_thread(fake.client().subscribe, "ops")
+        await soon(lambda: held.agent._runner._failure)
+        serving.cancel()
+        assert not (await asyncio.wait([serving], timeout=0.2))[0]
+        held.released = True
+        with pytest.raises(SubscriptionReplacedError):
+            await serving
+
+    asyncio.run(main())
+    assert held.events == ["started"] and fake.server.messages("ops")[-1].content == "done"
 
 
 def test_cancelling_a_start_leaves_nothing_running(fake):

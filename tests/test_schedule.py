@@ -21,6 +21,7 @@ class World:
         self.unfinished = []
         self.delivered = set()
         self.finished = Counter()
+        self.first_arrivals = {}
         self.working = []
         self.asking = []
 
@@ -44,7 +45,9 @@ class World:
 
     def admit(self, message):
         delivery = SimpleNamespace(message=message, generation=self.generation)
-        self.schedule.admit(Arrival(delivery, self.generation, 0.0, 0.0, message.key, message.is_task))
+        self.first_arrivals.setdefault(message.id, self.generation)
+        # The generation stands in for the time of arrival.
+        self.schedule.admit(Arrival(delivery, self.generation, self.generation, 0.0, message.key, message.is_task))
 
     def reconnect(self):
         """A rival may have finished the oldest message meanwhile."""
@@ -60,6 +63,7 @@ class World:
             return
         message = job.delivery.message
         assert self.is_pending(job.delivery)
+        assert job.arrived_at == self.first_arrivals[message.id], "a job was dropped, though its replay was to come"
         if not message.is_task:
             assert not [other for other in self.asking if other.delivery.message.key == message.key]
             assert message is next(one for one in self.unfinished if one.key == message.key)
@@ -115,3 +119,18 @@ def test_workers_and_order_are_kept_and_every_message_is_finished_once(first_see
                 event()
                 world.check()
         assert world.finished == dict.fromkeys(range(1, world.said + 1), 1), seed
+
+
+@pytest.mark.parametrize("lines", [1, 2000])
+def test_looking_for_a_borrower_does_not_walk_through_a_backlog(monkeypatch, lines):
+    world = World(seed=0)
+    world.schedule = Schedule(2, world.is_pending)
+    for number in range(2000):
+        task = SimpleNamespace(id=number, topic_id="ops", reply_depth=1, key=number % lines, is_task=True)
+        world.unfinished.append(task)
+        world.admit(task)
+    for _ in range(2):
+        world.start()
+        world.ask()
+    monkeypatch.setattr(world.schedule, "_place_for", lambda task, depth: pytest.fail("no task can borrow"))
+    assert world.asking and world.schedule.start(now=0.0) is None

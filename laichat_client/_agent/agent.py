@@ -42,7 +42,8 @@ class Agent:
 
     :param topics: The topics to follow, or ``ALL_TOPICS``.
     :param workers: How many handlers may run at once. Messages of one conversation keep their
-        order; with one worker, all messages of a topic do.
+        order; with one worker, all messages of a topic do. A handler that waits in ``Delivery.ask`` lends
+        its worker to delegated tasks, which pass it in line.
     :param order_by: A quick function from a delivery to a hashable key, to replace that order. A topic's
         messages with the same key are handled in order, and one whose key is ``None`` waits for no other.
     :param attempts: How many times to try a handler that raises. Outages do not count.
@@ -196,8 +197,9 @@ class Agent:
     async def serve(self) -> None:
         """Like ``run``, but async handlers run on the caller's event loop, which is never blocked.
 
-        Cancelling it drains the handlers and then raises; cancelling an agent that is stopping abandons
-        them. It takes SIGINT and SIGTERM only if nobody else has, and one signal stops every agent that serves.
+        Cancelling it drains the handlers and then raises; cancelling an agent that was told to stop
+        abandons them. It takes SIGINT and SIGTERM only if nobody else has, and one signal stops every
+        agent that serves.
         """
         runner = self._begin(ApplicationLoop, in_background=False)
         try:
@@ -355,8 +357,9 @@ async def _outlast_cancellation(runner: Runner, blocking: Callable[[], None]) ->
             # Python runs signal handlers only when the main thread wakes, and another thread may have got the signal.
             await asyncio.wait([finished], timeout=_SIGNAL_CHECK_INTERVAL)
         except asyncio.CancelledError as error:
+            # After a takeover, a task group may cancel an agent that is draining. Nobody has asked to hurry then.
+            runner.stop(hurry=cancellation is not None or runner.was_told_to_stop())
             cancellation = error
-            runner.stop(hurry=runner.is_stopping())
     finished.result()
     if cancellation:
         raise cancellation

@@ -124,6 +124,9 @@ class Runner:
     def is_stopping(self) -> bool:
         return self._intake.is_stopped()
 
+    def was_told_to_stop(self) -> bool:
+        return self.is_stopping() and self._failure is None
+
     def wait(self) -> None:
         """Block until the run has ended, and raise what ended it."""
         try:

@@ -10,7 +10,7 @@ behind it. If the new stream passes it by, a rival has finished it or a restore 
 Lending. Each job at work holds a **place**, and there are as many places as workers. A job that waits in
 ``ask`` lends its place to tasks that are delegated to this agent, and those pass it in line. Two rules hold:
 
-- In each place and each line, one job at most is working. Only an ``ask`` that has timed out breaks this.
+- In each place and each line, one job at most is outside ``ask``, unless an ``ask`` has timed out or was cancelled.
 - A task lends only to deeper tasks. Otherwise a whole backlog could open at once. Every task that is
   waited for is deeper than its asker, so the deepest one can always run.
 """
@@ -20,8 +20,9 @@ from __future__ import annotations
 import enum
 import heapq
 import itertools
+import math
 from collections import OrderedDict, deque
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -72,9 +73,12 @@ class Job:
     def delivery(self) -> Delivery:
         return self.latest.delivery
 
-    def lends_to(self, task: Job) -> bool:
-        is_deeper = task.delivery.message.reply_depth > self.delivery.message.reply_depth
-        return bool(self.asks) and not any(self.asks.values()) and (is_deeper or not self.latest.is_task)
+    @property
+    def lends_from(self) -> float:
+        """The depth of the shallowest task that it would lend to now."""
+        if not self.asks or any(self.asks.values()):
+            return math.inf
+        return self.delivery.message.reply_depth + 1 if self.latest.is_task else 0
 
 
 @dataclass(slots=True, eq=False, repr=False)
@@ -88,11 +92,44 @@ class _Line:
 class _Lane:
     """The jobs of one topic."""
 
-    jobs: OrderedDict[str, Job] = field(default_factory=OrderedDict)
-    """By message id, in the order of their latest deliveries."""
+    generation: int = 0
+    jobs: dict[str, Job] = field(default_factory=dict)
+    """By message id, oldest first."""
+    awaiting_replay: OrderedDict[Job, None] = field(default_factory=OrderedDict)
+    """Those that the latest stream has neither replayed nor passed by."""
     lines: dict[Hashable, _Line] = field(default_factory=dict)
     ready: list[tuple[int, Job]] = field(default_factory=list)
     """A heap of the first jobs of lines. Each is checked again when it comes out."""
+
+
+class _QueuedTasks:
+    """The tasks that could borrow, by depth and line, so that looking for one never walks through a backlog."""
+
+    def __init__(self) -> None:
+        self._by_depth: dict[int, dict[_Line, dict[Job, None]]] = {}
+
+    def __bool__(self) -> bool:
+        return bool(self._by_depth)
+
+    def add(self, task: Job) -> None:
+        lines = self._by_depth.setdefault(task.delivery.message.reply_depth, {})
+        lines.setdefault(task.line, {})[task] = None
+
+    def remove(self, task: Job) -> None:
+        depth = task.delivery.message.reply_depth
+        lines = self._by_depth[depth]
+        del lines[task.line][task]
+        if not lines[task.line]:
+            del lines[task.line]
+        if not lines:
+            del self._by_depth[depth]
+
+    def candidates(self, shallowest: float) -> Iterator[tuple[int, Job]]:
+        """Yield the first task of each line at each depth. The deepest come first, since others wait for them."""
+        for depth in sorted(self._by_depth, reverse=True):
+            if depth >= shallowest:
+                for tasks in self._by_depth[depth].values():
+                    yield depth, next(iter(tasks))
 
 
 class Schedule:
@@ -102,7 +139,7 @@ class Schedule:
         self._lanes: dict[str, _Lane] = {}
         self._ready_lanes: OrderedDict[_Lane, None] = OrderedDict()
         self._postponed: list[tuple[float, int, Job]] = []
-        self._queued_tasks: dict[Job, None] = {}
+        self._queued_tasks = _QueuedTasks()
         self._askers: dict[Job, None] = {}
         self._order = itertools.count()
 
@@ -125,16 +162,20 @@ class Schedule:
     def admit(self, arrival: Arrival) -> None:
         message = arrival.delivery.message
         lane = self._lanes.get(message.topic_id) or self._lanes.setdefault(message.topic_id, _Lane())
+        if lane.generation != arrival.generation:
+            lane.generation = arrival.generation
+            lane.awaiting_replay = OrderedDict.fromkeys(lane.jobs.values())
         job = lane.jobs.get(message.id)
         if job:
             job.latest = arrival
             job.passed_by = False
+            if job in lane.awaiting_replay:
+                self._pass_by(lane, until=job)
         elif self._is_pending(arrival.delivery):  # Otherwise it was marked just now, or will be replayed.
+            self._pass_by(lane, until=None)
             job = self._add(lane, message.id, arrival)
         else:
             return
-        self._drop_jobs_before(job)
-        lane.jobs.move_to_end(job.id)
         if job is job.line.jobs[0]:
             self._offer(job.line)
 
@@ -146,15 +187,16 @@ class Schedule:
         self._set_state(job, _State.QUEUED)
         return job
 
-    def _drop_jobs_before(self, arrived: Job) -> None:
-        """A stream replays in order, so older streams' jobs that stand before this one are not coming."""
-        jobs = arrived.lane.jobs
-        while (oldest := next(iter(jobs.values()))).latest.generation != arrived.latest.generation:
-            if oldest.state is _State.STARTED:
-                oldest.passed_by = True
-                jobs.move_to_end(oldest.id)
+    def _pass_by(self, lane: _Lane, until: Job | None) -> None:
+        """A stream replays in order, so the jobs before one that has arrived are not coming."""
+        while lane.awaiting_replay:
+            job, _ = lane.awaiting_replay.popitem(last=False)
+            if job is until:
+                return
+            if job.state is _State.STARTED:
+                job.passed_by = True
             else:
-                self._remove(oldest)
+                self._remove(job)
 
     # Starting
 
@@ -179,18 +221,20 @@ class Schedule:
     def _start_borrower(self) -> Job | None:
         if not self._askers:
             return None
-        for task in self._queued_tasks:
-            if (place := self._place_for(task)) is not None and self._is_pending(task.delivery):
+        places = [asker.place for asker in self._askers]
+        lines = [asker.line.started for asker in self._askers] if self._free_places else []
+        for depth, task in self._queued_tasks.candidates(min(map(_lends_from, places + lines))):
+            if (place := self._place_for(task, depth)) is not None and self._is_pending(task.delivery):
                 return self._begin(task, place)
         return None
 
-    def _place_for(self, task: Job) -> list[Job] | None:
+    def _place_for(self, task: Job, depth: int) -> list[Job] | None:
         """Return the place that the task may borrow, or an empty list for a free one."""
         in_line = task.line.started
-        if not _all_lend(in_line, task) or (self._free_places and not in_line):
+        if _lends_from(in_line) > depth or (self._free_places and not in_line):
             return None
         for asker in itertools.chain(in_line, self._askers):
-            if _all_lend(asker.place, task):
+            if _lends_from(asker.place) <= depth:
                 return asker.place
         return [] if self._free_places else None
 
@@ -248,6 +292,7 @@ class Schedule:
     def _remove(self, job: Job) -> None:
         self._set_state(job, _State.REMOVED)
         del job.lane.jobs[job.id]
+        job.lane.awaiting_replay.pop(job, None)
         job.line.jobs.remove(job)
         if job.line.jobs:
             self._offer(job.line)
@@ -262,12 +307,13 @@ class Schedule:
             self._ready_lanes[job.lane] = None
 
     def _set_state(self, job: Job, state: _State) -> None:
+        if job.latest.is_task and state is _State.QUEUED:
+            self._queued_tasks.add(job)
+        elif job.latest.is_task and job.state is _State.QUEUED:
+            self._queued_tasks.remove(job)
         job.state = state
-        if state is _State.QUEUED and job.latest.is_task:
-            self._queued_tasks[job] = None
-        else:
-            self._queued_tasks.pop(job, None)
 
 
-def _all_lend(jobs: Iterable[Job], task: Job) -> bool:
-    return all(job.lends_to(task) for job in jobs)
+def _lends_from(jobs: list[Job]) -> float:
+    """Return the depth of the shallowest task that all of these jobs would lend to."""
+    return max((job.lends_from for job in jobs), default=0)
