@@ -198,6 +198,17 @@ def test_late_marks_of_different_messages_leave_the_default_alone():
         assert not reconnect(ledger).mark_late(ledger.generation - 1, sequence, f"old {sequence}")
 
 
+def test_a_borrowed_position_remembers_its_marks_until_the_cursor_takes_over():
+    ledger = delivered(5, 6, 7, marked=[5, 6], position=0, borrowed=True)
+    ledger.forget_settled()
+    ledger.restart_backfill()
+    assert receive(reconnect(ledger), 5, 6, 7) == [7]
+    ledger.mark(7)
+    ledger.return_position(7)
+    ledger.confirm(7)
+    assert ledger.position is None and ledger.finished.highest == 0
+
+
 # Two sources in one generation
 
 

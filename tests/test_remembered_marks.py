@@ -119,3 +119,14 @@ def test_a_flush_reports_marks_that_were_lost_before_remembering_began(service, 
         reconnect(service, sub)
     until(lambda: sub.stats().queued)
     pytest.raises(UnavailableError, sub.flush).match("may be replayed")
+
+
+def test_the_replays_of_marked_messages_are_acknowledged_although_nobody_takes_or_flushes(service, client):
+    sub = client.subscribe("ops", remember_marks=True, reconnect=QUICK)
+    said = service.say(3)
+    deliveries = take(sub, 3)
+    service.down()
+    until(lambda: not sub.stats().connected)
+    sub.mark_processed(deliveries)
+    service.up()
+    until(lambda: service.cursor() == said[-1])

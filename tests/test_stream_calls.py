@@ -6,7 +6,9 @@ from collections import defaultdict
 import pytest
 
 from laichat_client import Backoff, UnavailableError
+from laichat_client._process.clock import monotonic
 from laichat_client._subscription import driver
+from laichat_client._subscription.events import Acknowledge
 from laichat_client.testing.service import Refusal
 
 from .support.waiting import Child, in_thread, is_full, sequences, take, until
@@ -108,6 +110,17 @@ def test_a_token_provider_that_fails_is_not_asked_again_for_the_repeat(fake):
     mark_one(fake, sub)
     sub.flush()
     assert "provider raised OSError" in str(sub.stats().last_error)
+
+
+def test_the_ack_of_a_cancelled_stream_is_not_sent_and_asks_for_no_token(service):
+    asked = []
+    sub = service.client(token=lambda: asked.append(1) or service.token("bot")).subscribe("ops")
+    (stream,) = sub._engine.driver._streams.values()
+    sub.close()
+    asked.clear()
+    answer = stream.acknowledge(Acknowledge(1, 1, "id", monotonic() + 10, reuse_token=False))
+    assert isinstance(answer.error, UnavailableError)
+    assert service.calls("Acknowledge") == 0 and not asked
 
 
 def test_replicas_behind_a_tcp_balancer_get_every_ack(start_peer):

@@ -7,12 +7,14 @@ import threading
 import pytest
 
 from laichat_client import Backoff, DeadlineExceededError
+from laichat_client._process import fork
 from laichat_client._process.clock import monotonic
 from laichat_client._proto import chat_pb2 as pb
+from laichat_client._subscription import acks, engine
 from laichat_client._subscription.events import Notice, StreamEnded
 from laichat_client.errors import UnavailableError
 
-from .support.waiting import in_thread, is_full, sdk_threads, sequences, take, until
+from .support.waiting import in_thread, is_full, reconnect, sdk_threads, sequences, take, until
 
 QUICK = Backoff(0.01, 0.02)
 
@@ -157,3 +159,62 @@ def test_a_quiet_subscription_keeps_two_threads(service, client):
     before = sdk_threads()
     subs = [client.subscribe(service.add_topic(f"topic-{number}")) for number in range(10)]
     until(lambda: len(sdk_threads() - before) == 2 * len(subs))
+
+
+def test_a_timer_that_a_reader_brings_forward_wakes_the_driver(service):
+    # The pause outlasts the spare thread, so the other one sleeps until the new stream's minute is over.
+    sub = service.client(timeout=60).subscribe("ops", after=0, probe_interval=0.05, reconnect=Backoff(0.6, 0.6))
+    until(lambda: sub._engine.driver.feeds[0].machine.probes.head_asked)
+    service.fail("History", "UNAVAILABLE", count=10_000)  # So the next backfill reports nothing, and probes ping.
+    reconnect(service, sub)
+    pings = service.calls("GetTopic")
+    until(lambda: service.calls("GetTopic") > pings)
+
+
+def test_a_fork_goes_ahead_as_soon_as_the_streams_are_cancelled(service, client, monkeypatch):
+    monkeypatch.setattr(engine, "_CANCEL_WAIT", 60)
+    sub = client.subscribe("ops")
+    sub._engine.prepare_for_fork()
+    in_thread(sub._engine.pause_for_fork, monotonic() + 60).result(10)
+    until(lambda: not service.streams())
+
+
+def test_a_reader_that_found_no_room_does_not_wait_if_the_queue_has_emptied_since(service, client):
+    inbox = client.subscribe("ops")._engine.inbox
+    assert inbox._wait_for_room(inbox.feeds[0], monotonic())
+
+
+def test_a_reader_that_begins_to_wait_for_room_starts_the_repeats_of_the_last_ack(service, client, monkeypatch):
+    monkeypatch.setattr(acks, "_REPEAT_INTERVAL", 0.01)
+    sub = client.subscribe("ops", max_queued=1, probe_interval=60)
+    service.say()
+    sub.mark_processed(take(sub, 1))
+    sub.flush()
+    until(lambda: sub._engine.driver.feeds[0].machine.wants_marks)
+    service.say(2)
+    until(lambda: service.calls("Acknowledge") > 2)
+
+
+def test_a_delivery_that_is_put_back_wakes_a_thread_that_waits(service, client):
+    sub = client.subscribe("ops")
+    service.say()
+    batch = take(sub, 1)
+    waiting = in_thread(sub.get)
+    until(lambda: sub._engine.inbox._sleepers)
+    sub._engine.inbox.put_back(batch)
+    assert [waiting.result(10)] == batch
+
+
+def test_a_flush_does_not_wait_for_the_ack_interval(service, client, monkeypatch):
+    monkeypatch.setattr(acks, "_INTERVAL", 60)
+    sub = client.subscribe("ops", probe_interval=60)
+    for sequence in service.say(2):
+        sub.mark_processed(take(sub, 1))
+        sub.flush()
+        assert service.cursor() == sequence
+
+
+def test_the_process_keeps_no_closed_subscription(service, client):
+    with client.subscribe("ops") as sub:
+        assert sub._engine in fork.running()
+    assert sub._engine not in fork.running()
