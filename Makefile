@@ -48,7 +48,8 @@ package: .venv/installed
 	tools/check_package.sh $(BIN)/python
 
 soak: .venv/installed
-	$(BIN)/python -m pytest -q -s --soak tests/test_exhaustive.py tests/test_chaos.py tests/test_resources.py $(ARGS)
+	$(BIN)/python -m pytest -q -s --soak tests/test_exhaustive.py tests/test_chaos.py tests/test_agent_chaos.py \
+		tests/test_resources.py $(ARGS)
 
 bench: .venv-bench/installed
 	tools/require_packages.sh haproxy postgresql

@@ -325,6 +325,31 @@ def test_an_ack_that_fails_for_five_seconds_beside_a_blocked_reader_counts_as_re
     assert rig.phase is Phase.REJECTED
 
 
+def test_only_a_sticky_server_is_waited_for_beside_a_blocked_reader():
+    rig = acknowledging()
+    assert not rig.last(Acknowledge).brief
+    rig.block_reader()
+    for sticky in (False, True, False):
+        rig.tell(AckAnswered(rig.last(Acknowledge), 5, shared_refused=sticky))
+        rig.time_to(Acknowledge)
+        assert rig.last(Acknowledge).brief is not sticky
+
+
+@pytest.mark.parametrize(
+    ("error", "shared_refused", "phase"),
+    [(TOO_LATE, True, Phase.LIVE), (TOO_LATE, False, Phase.REJECTED), (AMBIGUOUS, True, Phase.REJECTED)],
+)
+def test_a_sticky_servers_answer_that_is_held_back_is_no_rejection(error, shared_refused, phase):
+    rig = acknowledging()
+    rig.tell(AckAnswered(rig.last(Acknowledge), 5, shared_refused=True))
+    rig.block_reader()
+    for _ in range(2):
+        rig.time_to(Acknowledge)
+        rig.wait(6)
+        rig.tell(AckAnswered(rig.last(Acknowledge), error=error, shared_refused=shared_refused))
+    assert rig.phase is phase
+
+
 def test_a_forgotten_mark_gets_one_warning_after_five_minutes():
     rig = live().deliver(5)
     counts = []

@@ -5,6 +5,10 @@
 - An ACK that fails is sent again for the same stream, after a growing pause.
 - A reader that waits for room cannot see that its stream has been replaced. So the last ACK is then
   repeated every 2 s: it is rejected if another subscriber has taken over.
+- An ACK that fails on the shared connection is repeated on the stream's. HAProxy holds that answer back
+  while the reader waits for room, so the repeat is then brief, and without an answer the refusal counts.
+- A server is **sticky** if it took the last ACK only on the stream's connection. Its refusals on the shared
+  one mean nothing, and neither does an answer that is held back.
 """
 
 from __future__ import annotations
@@ -12,7 +16,8 @@ from __future__ import annotations
 import math
 
 from .._transport.backoff import Backoff
-from .events import Acknowledge
+from ..errors import DeadlineExceededError
+from .events import AckAnswered, Acknowledge
 from .ledger import Ledger
 
 # All times are in seconds.
@@ -30,6 +35,7 @@ class Acks:
     def __init__(self, ledger: Ledger, timeout: float) -> None:
         self._ledger = ledger
         self._timeout = timeout
+        self._sticky = False
         self.start_stream(0)
 
     def start_stream(self, stream: int) -> None:
@@ -81,7 +87,7 @@ class Acks:
         self._look_at = 0.0
         return self.failures > 0 or not found_no_mark
 
-    def send(self, now: float, topic_count: int, *, forking: bool) -> Acknowledge:
+    def send(self, now: float, topic_count: int, *, forking: bool, reader_blocked: bool) -> Acknowledge:
         """Return the next ACK, and count it as in flight."""
         if self.rejected:
             sequence = self.rejected.sequence
@@ -89,27 +95,30 @@ class Acks:
         else:
             sequence = self._ledger.due or self._ledger.repeatable
             subscription_id = self._ledger.subscription_id
-        self.in_flight = Acknowledge(self._stream, sequence, subscription_id, now + self._timeout, forking)
+        brief = reader_blocked and not self._sticky
+        self.in_flight = Acknowledge(self._stream, sequence, subscription_id, now + self._timeout, forking, brief)
         self._sent_at = now
         self._look_at = now + _interval(topic_count)
         return self.in_flight
 
-    def send_for_fork(self, now: float, topic_count: int) -> Acknowledge:
+    def send_for_fork(self, now: float, topic_count: int, *, reader_blocked: bool) -> Acknowledge:
         """This does not wait for the ACK in flight, whose token provider may be the one that is forking."""
         self.sent_for_fork = True
-        return self.send(now, topic_count, forking=True)
+        return self.send(now, topic_count, forking=True, reader_blocked=reader_blocked)
 
-    def on_confirmed(self) -> None:
+    def on_confirmed(self, answer: AckAnswered) -> None:
         self.in_flight = None
+        self._sticky = answer.shared_refused
         self.failures = 0
         self.failing_since = math.inf
         if not self.rejected:
             self.ever_confirmed = True
 
-    def on_failed(self, now: float) -> None:
+    def on_failed(self, answer: AckAnswered, now: float) -> None:
         self.in_flight = None
         self.failures += 1
-        self.failing_since = min(self.failing_since, now)
+        held_back = self._sticky and answer.shared_refused and isinstance(answer.error, DeadlineExceededError)
+        self.failing_since = math.inf if held_back else min(self.failing_since, now)
         self._look_at = now + _BACKOFF.delay(self.failures)
 
     def on_rejected(self, ack: Acknowledge) -> None:

@@ -25,6 +25,8 @@ class Acknowledge(NamedTuple):
     subscription_id: str
     deadline: float
     reuse_token: bool
+    brief: bool = False
+    """Whether to wait only a moment for the stream's own connection, if the shared one fails."""
 
 
 class Question(enum.Enum):
@@ -93,6 +95,8 @@ class AckAnswered(NamedTuple):
     ack: Acknowledge
     cursor: int = 0
     error: ChatError | None = None
+    shared_refused: bool = False
+    """Whether the server refused it on the shared connection. An outage is no refusal."""
 
 
 class ProbeAnswered(NamedTuple):

@@ -44,7 +44,6 @@ from ..errors import ChatError, DeadlineExceededError, RpcError, SubscriptionRep
 from .acks import Acks
 from .events import (
     AckAnswered,
-    Acknowledge,
     Backfilled,
     Cancel,
     Command,
@@ -218,10 +217,10 @@ class Machine:
                 self._lose_stream(error)
             case PositionLost(number, error) if number == current:
                 self._on_position_lost(error)
-            case AckAnswered(ack, cursor, None):
-                self._on_ack_confirmed(ack, cursor)
+            case AckAnswered(error=None):
+                self._on_ack_confirmed(event)
             case AckAnswered(ack, _, ChatError() as error) if ack == self.acks.in_flight:
-                self._on_ack_failed(ack, error)
+                self._on_ack_failed(event, error)
             case ProbeAnswered(probe) if probe == self.probes.in_flight:
                 self._on_probe_answered(event)
             case Notice():
@@ -372,7 +371,11 @@ class Machine:
 
     def _acknowledge(self) -> None:
         if self.acks.on_deadline():
-            self._commands.append(self.acks.send(self._now, self._inputs.topic_count, forking=self._forking))
+            inputs = self._inputs
+            ack = self.acks.send(
+                self._now, inputs.topic_count, forking=self._forking, reader_blocked=inputs.reader_blocked
+            )
+            self._commands.append(ack)
 
     def _needs_ack_for_fork(self) -> bool:
         if not self._forking or not self.delivering or self.acks.sent_for_fork:
@@ -382,24 +385,25 @@ class Machine:
         return bool(self._ledger.due or can_repeat)
 
     def _acknowledge_for_fork(self) -> None:
-        self._commands.append(self.acks.send_for_fork(self._now, self._inputs.topic_count))
+        ack = self.acks.send_for_fork(self._now, self._inputs.topic_count, reader_blocked=self._inputs.reader_blocked)
+        self._commands.append(ack)
 
-    def _on_ack_confirmed(self, ack: Acknowledge, cursor: int) -> None:
+    def _on_ack_confirmed(self, answer: AckAnswered) -> None:
         # Ignore an old stream's answer once a new stream's first frame has shown the cursor.
-        if ack.subscription_id == self._ledger.last_subscription_id:
-            self._ledger.confirm(cursor)
-        if ack != self.acks.in_flight:
+        if answer.ack.subscription_id == self._ledger.last_subscription_id:
+            self._ledger.confirm(answer.cursor)
+        if answer.ack != self.acks.in_flight:
             return
-        self.acks.on_confirmed()
+        self.acks.on_confirmed(answer)
         self._policy.token_accepted()
         if self.acks.rejected:
             self._lose_stream(UnavailableError("the server rejected an ACK, and then accepted it"))
         else:
-            self._ledger.return_position(cursor)
+            self._ledger.return_position(answer.cursor)
 
-    def _on_ack_failed(self, ack: Acknowledge, error: ChatError) -> None:
+    def _on_ack_failed(self, answer: AckAnswered, error: ChatError) -> None:
         self.last_error = error
-        self.acks.on_failed(self._now)
+        self.acks.on_failed(answer, self._now)
         level = WARNING if self.acks.failures == FAILED_ACKS_TO_WARN else INFO
         self._log(level, f"an ACK for {self._rules.slug!r} failed: {error}")
         if isinstance(error, TokenError):
@@ -412,7 +416,7 @@ class Machine:
                 self._commands.append(self.probes.ping(self._now))  # A stale ACK may get this code too.
         elif not transient or (keeps_failing and self._inputs.reader_blocked):
             self._ledger.end()
-            self.acks.on_rejected(ack)
+            self.acks.on_rejected(answer.ack)
             self.probes.ignore_answer()
             self.phase = Phase.REJECTED
             self.quiet_since = self._now

@@ -14,9 +14,12 @@ from .._proto import chat_pb2 as pb
 from .._proto import rpc
 from .._transport.checks import MAX_SEQUENCE
 from .._transport.connection import Connection
+from .._transport.status import ErrorKind, classify
 from .._transport.transport import Transport
-from ..errors import ChatError, RpcError, TokenError
+from ..errors import ChatError, DeadlineExceededError, RpcError, TokenError
 from .events import AckAnswered, Acknowledge, Probe, ProbeAnswered, Question
+
+_BRIEF_WAIT = 1.0
 
 
 @dataclass(frozen=True)
@@ -29,29 +32,29 @@ class StreamCalls:
     """The stream's own."""
 
     def acknowledge(self, ack: Acknowledge) -> AckAnswered:
+        timeout = self.transport.timeout
+        # Only half the time, so that a flush outlasts a shared connection that has gone silent.
+        first = self._send(ack, ack.deadline - timeout / 2, shared=True)
+        if first.error is None or isinstance(first.error, TokenError):
+            return first
+        # Behind a TCP balancer, only the replica that serves the stream may know its id. So this answer counts.
+        second = self._send(ack, monotonic() + (min(timeout, _BRIEF_WAIT) if ack.brief else timeout), shared=False)
+        if ack.brief and isinstance(second.error, DeadlineExceededError):
+            return first
+        return second._replace(shared_refused=classify(first.error) is not ErrorKind.OUTAGE)
+
+    def _send(self, ack: Acknowledge, deadline: float, *, shared: bool) -> AckAnswered:
+        request = pb.AcknowledgeRequest(
+            topic_id=self.topic_id, last_ack_sequence=ack.sequence, subscription_id=ack.subscription_id
+        )
         try:
-            cursor = self._send(ack).last_ack_sequence
+            cursor = self._call(rpc.Acknowledge, request, deadline, ack.reuse_token, shared=shared).last_ack_sequence
         except ChatError as error:
             return AckAnswered(ack, error=error.with_traceback(None))
         if cursor < ack.sequence:
             text = f"the server answered the ACK of {ack.sequence} with the cursor {cursor}"
             return AckAnswered(ack, error=RpcError(text, "INTERNAL"))
         return AckAnswered(ack, cursor)
-
-    def _send(self, ack: Acknowledge) -> pb.AcknowledgeResponse:
-        request = pb.AcknowledgeRequest(
-            topic_id=self.topic_id, last_ack_sequence=ack.sequence, subscription_id=ack.subscription_id
-        )
-        timeout = self.transport.timeout
-        try:
-            # Only half the time, so that a flush outlasts a shared connection that has gone silent.
-            return self._call(rpc.Acknowledge, request, ack.deadline - timeout / 2, ack.reuse_token, shared=True)
-        except TokenError:
-            raise
-        except ChatError:
-            pass
-        # Behind a TCP balancer, only the replica that serves the stream may know its id. So this answer counts.
-        return self._call(rpc.Acknowledge, request, monotonic() + timeout, ack.reuse_token, shared=False)
 
     def probe(self, probe: Probe, after: int) -> ProbeAnswered:
         try:

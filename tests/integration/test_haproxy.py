@@ -7,7 +7,7 @@ from contextlib import closing
 
 import pytest
 
-from laichat_client import AuthorType, Client
+from laichat_client import AuthorType, Client, SubscriptionReplacedError
 
 from ..support.samples import README_AGENT, README_LOOP, README_MIRROR
 from ..support.services import PeerService
@@ -57,23 +57,38 @@ def test_a_mirror_of_100_topics_restarts_to_6000_messages(any_peer, start, tmp_p
 
 def test_a_slow_loop_behind_a_large_backlog_repeats_nothing(any_peer, start, tmp_path):
     peer = any_peer
-    said = peer.backlog(13_000, size=4000)
     address = start_haproxy(start, tmp_path, peer.address)
-    streams = peer.calls("Subscribe")
     seen = []
     with Client(address, peer.token("bot"), insecure=True, timeout=2) as client:
         with client.subscribe("ops", probe_interval=0.5) as sub:
-            # The slow part outlasts a probe and an ACK that time out, which is what would end the stream.
+            peer.say()
+            sub.mark_processed(sub.get(timeout=15))
+            sub.flush()  # This shows which connection the server takes ACKs on.
+            said = peer.say(13_000, size=4000)
+            # The slow part outlasts several probes and ACKs that time out, which is what would end the stream.
             for d in sub:
                 seen.append(d.message.sequence)
-                if len(seen) <= 120:
+                if len(seen) <= 240:
                     time.sleep(0.05)
                 assert sub.mark_processed(d)
                 if len(seen) == len(said):
                     break
             sub.flush()
     assert seen == said
-    assert (peer.cursor(), peer.calls("Subscribe") - streams) == (said[-1], 1)
+    assert (peer.cursor(), peer.calls("Subscribe")) == (said[-1], 1)
+
+
+def test_a_takeover_stops_a_slow_loop_without_waiting_for_the_streams_connection(peer, start, tmp_path):
+    peer.backlog(13_000, size=4000)
+    address = start_haproxy(start, tmp_path, peer.address)
+    with Client(address, peer.token("bot"), insecure=True, timeout=600) as client, client.subscribe("ops") as sub:
+        sub.mark_processed(sub.get(timeout=15))
+        sub.flush()
+        acks = peer.calls("Acknowledge")
+        until(lambda: peer.calls("Acknowledge") > acks)  # The repeat for a blocked reader: all buffers are full.
+        with peer.client().subscribe("ops"):
+            until(lambda: not sub.stats().connected)
+            pytest.raises(SubscriptionReplacedError, sub.get, timeout=30)
 
 
 @pytest.mark.timeout(240)
