@@ -31,7 +31,10 @@ log = logging.getLogger("approval")
 
 
 def choose_host(request: str) -> str:
-    """Put your model call here. Its answer is only a suggestion, and may differ each time."""
+    """Put your model call here. Its answer is only a suggestion, and may differ each time.
+
+    If the model fails, raise. Any text that is returned leads to a reply, and the request is then acknowledged.
+    """
     return next((host for host in HOSTS if host in request), "")
 
 

@@ -42,7 +42,7 @@ def complete(instructions: str, prompt: str) -> str:
         messages=[{"role": "system", "content": instructions}, {"role": "user", "content": prompt[:MAX_PROMPT]}],
     )
     text = "".join(choice.message.content or "" for choice in result.choices)
-    return text.encode(errors="replace").decode()  # A lone surrogate could not be sent in the next step.
+    return text.encode(errors="replace").decode().strip()  # A lone surrogate could not be sent in the next step.
 
 
 @DBOS.step()
@@ -50,10 +50,14 @@ def complete(instructions: str, prompt: str) -> str:
 def think(instructions: str, prompt: str) -> str:
     """Return the model's answer, or "" if it has none to this prompt."""
     try:
-        return complete(instructions, prompt).strip()
-    except openai.BadRequestError:
-        complete("Answer briefly.", "Hi")  # If this raises too, the prompt is not at fault, and the step waits.
-        return ""
+        if text := complete(instructions, prompt):
+            return text
+    except openai.APIStatusError as error:
+        if error.status_code in (401, 429) or error.status_code >= 500:  # A bad key, or an outage.
+            raise
+    if not complete(instructions, "Hi"):  # If this fails too, the prompt is not at fault, and the step waits.
+        raise RuntimeError("the model answers nothing")
+    return ""
 
 
 @DBOS.step()
@@ -68,10 +72,12 @@ def post(question_id: str, text: str) -> None:
 
 
 @DBOS.workflow(max_recovery_attempts=None)  # By default, DBOS drops a workflow that too many restarts have met.
-def write_report(question_id: str, text: str) -> None:
+def write_report(question_id: str, question: str) -> None:
+    text = question
     for instructions in STEPS:
         text = think(instructions, text)
-        if not text:
+        if not text:  # The model may have refused its own draft, so the question gets a try alone.
+            text = think("Write a short report on this.", question)
             break
     post(question_id, text)
 

@@ -16,6 +16,7 @@ Without a model, a plain function answers. For a model at any OpenAI-compatible 
 import argparse
 import os
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 
 from laichat_client import Agent, Client, Delivery, InvalidArgumentError
 
@@ -40,17 +41,15 @@ if os.environ.get("TEAM_MODEL"):
     OUTAGES: list[type[Exception]] = [openai.APIConnectionError, openai.InternalServerError, openai.RateLimitError]
 
     async def ask_model(instructions: str, prompt: str) -> str:
-        """Return the answer, or "" if the model has none to this prompt."""
+        """Raise ValueError if the prompt may be what the model or its gateway refuses."""
         try:
             return str((await llm.run(prompt, instructions=instructions)).output)
         except pydantic_ai.ModelHTTPError as error:
-            if error.status_code not in (400, 413, 422):
+            if error.status_code in (401, 429) or error.status_code >= 500:  # A bad key, or an outage.
                 raise
-        except pydantic_ai.UnexpectedModelBehavior:  # An empty or filtered answer.
-            pass
-        # Some providers report an expired key as a 400 too. Then this raises, and the question stays unacknowledged.
-        await llm.run("Hi")
-        return ""
+            raise ValueError(f"the model refused: {error}") from error
+        except pydantic_ai.UnexpectedModelBehavior as error:
+            raise ValueError("the model's answer is empty or filtered") from error
 
 else:
     OUTAGES = []
@@ -74,11 +73,16 @@ async def transcript(d: Delivery) -> str:
     return "\n".join(lines)[-MAX_TRANSCRIPT:]
 
 
-async def post_answer(d: Delivery, text: str) -> None:
-    try:
-        await d.aio.reply(cut(text))
-    except (ValueError, InvalidArgumentError):  # The text is blank, or the service cannot store it.
-        await d.aio.reply("Sorry, I could not answer that.")
+async def answer(d: Delivery, model: Model, instructions: str, *prompts: str) -> None:
+    """Post the first usable answer. The last try is the question alone, in case another's text is what is refused."""
+    for prompt in (*prompts, cut(d.message.content)):
+        with suppress(ValueError, InvalidArgumentError):  # The prompt was refused, or the answer cannot be posted.
+            await d.aio.reply(cut(await model(instructions, prompt)))
+            return
+    # Some providers report an expired key as a 400 too. Then this raises, and the question stays unacknowledged.
+    if not (await model(instructions, "Hi")).strip():
+        raise RuntimeError("the model answers nothing")
+    await d.aio.reply("Sorry, I could not answer that.")
 
 
 def new_member(client: Client, topic: str) -> Agent:
@@ -96,7 +100,8 @@ def build_coordinator(client: Client, topic: str, model: Model = ask_model, pati
         # After a restart this posts no new tasks, and finds the answers that came meanwhile.
         answers = await d.aio.ask(dict.fromkeys(SPECIALISTS, cut(d.message.content)), timeout=patience)
         findings = "\n".join(f"{name}: {cut(one.content) if one else '(no answer)'}" for name, one in answers.items())
-        await post_answer(d, await model(COORDINATOR, f"{await transcript(d)}\n\nFindings:\n{findings}"))
+        prompts = [f"{text}\n\nFindings:\n{findings}" for text in (await transcript(d), cut(d.message.content))]
+        await answer(d, model, COORDINATOR, *prompts)
 
     return agent
 
@@ -106,7 +111,7 @@ def build_specialist(client: Client, topic: str, name: str, model: Model = ask_m
 
     @agent.on_delegation(max_age=MAX_AGE, skip_answered=True)
     async def investigate(d: Delivery) -> None:
-        await post_answer(d, await model(SPECIALISTS[name], await transcript(d)))
+        await answer(d, model, SPECIALISTS[name], await transcript(d))
 
     return agent
 

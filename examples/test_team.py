@@ -60,7 +60,7 @@ def test_a_question_from_yesterday_is_left_alone(chat_server, specialists):
 
 def test_a_blank_answer_leads_to_an_apology(chat_server, specialists):
     async def speechless(instructions, prompt):
-        return " "
+        return " " if "why?" in prompt else "Hello."
 
     with build_coordinator(chat_server.client("coordinator"), "general", speechless):
         question = chat_server.say("general", "@coordinator why?")

@@ -87,6 +87,23 @@ def test_a_backlog_is_written_eight_reports_at_a_time_and_survives_a_kill(fake, 
     assert len(model.calls) == 8 + 20 * len(STEPS)
 
 
+def test_a_report_is_written_from_the_question_alone_if_the_outline_is_refused(fake, model, launch):
+    model.misbehave = lambda prompt: 400 if prompt == "<text 1>" else None
+    question = fake.server.say("ops", "@bot why is the site slow?")
+    (report,) = launch().until(lambda: replies(fake, question))
+    assert model.prompts.get(report) == question.content
+
+
+@pytest.mark.parametrize("refusal", [" ", 403])
+def test_a_report_waits_for_a_model_that_answers_nothing(fake, model, launch, refusal):
+    model.misbehave = lambda prompt: refusal
+    question = fake.server.say("ops", "@bot why is the site slow?")
+    program = launch()
+    program.until(lambda: "Retrying" in program.stderr or replies(fake, question))
+    model.misbehave = lambda prompt: None
+    assert program.until(lambda: replies(fake, question))[0].startswith("<text")
+
+
 def test_the_person_is_told_whatever_the_model_answers(fake, model, launch):
     program = launch()
 
@@ -95,7 +112,7 @@ def test_the_person_is_told_whatever_the_model_answers(fake, model, launch):
         question = fake.server.say("ops", "@bot " + "x" * 630_000)
         return program.until(lambda: replies(fake, question))[0]
 
-    for unusable in (" ", "a\0b", 400):
+    for unusable in (" ", "a\0b", 400, 403, 413, 422):
         assert report(unusable) == "Sorry, I could not write that report."
     assert report("half \ud83d") == "half ?"
     assert report("x" * 50_000).endswith("[cut: too long]")

@@ -117,7 +117,7 @@ def test_an_agent_answers_a_paste_and_the_question_after_it(chat, model, launch_
 
 def test_an_agent_tells_the_person_when_the_models_answer_is_unusable(chat, model, launch_agent):
     program, name = launch_agent()
-    for unusable in ["", " \n", "a\0b", "half \ud83d", 400]:
+    for unusable in ["", " \n", "a\0b", "half \ud83d", 400, 403, 413, 422]:
         model.misbehave = lambda prompt, unusable=unusable: unusable if "why?" in prompt else None
         assert chat.answer(program, f"@{name} why?", name).startswith("Sorry")
 
@@ -126,13 +126,28 @@ def test_an_agent_tells_the_person_when_the_models_answer_is_unusable(chat, mode
     assert answer.startswith("First. ") and "[cut: too long]" in answer and answer.endswith(" Last.")
 
 
+def test_an_agent_answers_a_question_whose_context_is_refused(chat, model, launch_agent):
+    program, name = launch_agent()
+    chat.say("a forbidden word")
+    for refusal in [400, 403, 413, 422, " "]:
+        model.misbehave = lambda prompt, refusal=refusal: refusal if "forbidden" in prompt else None
+        answer = chat.answer(program, f"@{name} why?", name)
+        assert "why?" in model.prompts.get(answer, "")
+        assert "Sorry" not in model.prompts[answer]  # The specialists have answered too.
+
+    model.misbehave = lambda prompt: 400 if "<text" in prompt else None  # Earlier answers, and the findings.
+    assert model.prompts.get(chat.answer(program, f"@{name} how?", name)) == f"@{name} how?"
+
+
 def test_the_readmes_agent_waits_for_a_model_that_is_busy_or_down(chat, model):
-    statuses = [429] * 10 + [503] * 3  # The OpenAI client and the agent together make nine attempts.
-    model.misbehave = lambda prompt: statuses.pop(0) if statuses else None
-    assert chat.answer(chat.launch("-c", README_AGENT), "@helper why?") == "<text 1>"
+    statuses = [429] * 10 + [503] * 6  # The OpenAI client and the agent together make nine attempts.
+    model.misbehave = lambda prompt: statuses.pop(0) if statuses and prompt != "Hi" else None
+    answer = chat.answer(chat.launch("-c", README_AGENT), "@helper why?")
+    assert answer == "<text 1>"
+    assert model.prompts[answer] != "@helper why?"  # It still had the conversation.
 
 
-@pytest.mark.parametrize("status", [400, 401, 402, 404])
+@pytest.mark.parametrize("status", [400, 401, 402, 403, 404, "", " \n"])
 @pytest.mark.parametrize("name", ["README", "team.py"])
 def test_a_model_that_refuses_everything_stops_the_agent_with_nothing_acknowledged(chat, model, name, status):
     def launch():
@@ -142,7 +157,8 @@ def test_a_model_that_refuses_everything_stops_the_agent_with_nothing_acknowledg
 
     for specialist in ("dba", "netops"):
         chat.peer.client(specialist).sync_topic_memberships(["general"])
-    model.misbehave = lambda prompt: status
+    # A refused key is never the question's fault, even if a gateway has a good key for the next call.
+    model.misbehave = lambda prompt: None if (status, prompt) == (401, "Hi") else status
     questions = [chat.say("@coordinator why?") for _ in range(3)]
     program = launch()
     assert program.process.wait(60) == 1
