@@ -2,11 +2,12 @@
 
 import asyncio
 import queue
+import time
 from types import SimpleNamespace
 
 import pytest
 
-from laichat_client import AuthorType
+from laichat_client import AuthorType, HandlerError
 from laichat_client.testing import FakeChatServer
 
 from .support.samples import sample
@@ -92,26 +93,68 @@ def test_a_replayed_stop_cancels_the_job_before_it_and_spares_the_one_after(serv
         assert replies(server, after) == ["Here is the report."]
 
 
+NO_PAUSE = SimpleNamespace(sleep=lambda seconds: None)
+
+
 def test_a_burst_gets_one_answer_under_its_last_message_also_after_a_replay(server, recipe):
-    typing = ["since noon", "@helper " + "x" * 630_000, "only in Europe"]
-    burst = [server.say("general", "@helper the site is slow")]
+    typing = [("since noon", 59), ("@helper " + "x" * 630_000, 58), ("only in Europe", 57)]
+    began = time.time()
+
+    def say(content, age):
+        """The age counts from the test's start, so that a slow machine does not stretch the burst."""
+        return server.say("general", content, age=age + time.time() - began)
+
+    burst = [say("@helper the site is slow", 60)]
 
     def pause(seconds):
         """The person writes one more message in each of the agent's pauses, and so does a bystander."""
         server.say("general", "lunch?", author="Bob")
         if typing:
-            burst.append(server.say("general", typing.pop(0)))
+            burst.append(say(*typing.pop(0)))
 
     with recipe("burst", time=SimpleNamespace(sleep=pause)):
         server.wait_until_processed("helper", burst[0], timeout=15)
-        assert [replies(server, message) for message in burst] == [[], [], [], ["I have read your 4 messages."]]
+        assert [replies(server, message) for message in burst] == [[], [], [], ["In sum: 4 messages."]]
 
-    thanks = server.say("general", "thanks")
-    question = server.say("general", "@helper and now?")
+    thanks = say("thanks", 30)
+    question = say("@helper and now?", 0)
     server.rewind("helper", "general")
-    with recipe("burst", time=SimpleNamespace(sleep=pause)):
-        assert replies(server, question) == ["I have read your 1 messages."]
+    with recipe("burst", time=NO_PAUSE):
+        assert replies(server, question) == ["In sum: 1 messages."]
     assert [len(replies(server, message)) for message in (*burst, thanks)] == [0, 0, 0, 1, 0]
+    assert server.calls("AgentPostMessage") == 2  # So no answer was written twice.
+
+
+def test_messages_that_are_far_apart_are_no_burst(server, recipe):
+    said = [server.say("general", text, age=age) for text, age in [("@helper a", 90), ("b", 60), ("@helper c", 30)]]
+    with recipe("burst", time=NO_PAUSE):
+        assert [len(replies(server, message)) for message in reversed(said)] == [1, 0, 1]
+
+
+def test_a_burst_is_answered_although_another_handler_has_answered_its_last_message(server, recipe):
+    question = server.say("general", "@helper why?")
+    command = server.say("general", "/status", age=question.age)
+    server.client("helper").reply(command, "All green.")
+    with recipe("burst", time=NO_PAUSE):
+        assert replies(server, command) == ["All green.", "In sum: 2 messages."]
+
+
+@pytest.mark.parametrize("containing", ["burst", "crc32"])
+def test_an_old_question_does_not_read_the_whole_topic(server, recipe, containing):
+    question = server.say("general", "@helper why?")
+    for _ in range(3000):
+        server.say("general", "lunch?", author="Bob")
+    with recipe(containing, time=NO_PAUSE):
+        assert replies(server, question)
+    assert server.calls("History") < 10  # The whole topic has 15 pages.
+
+
+def test_a_model_that_answers_nothing_leaves_the_question_unacknowledged(server, recipe):
+    question = server.say("general", "@helper why?")
+    agent = recipe("crc32", write=lambda question: " ")
+    with pytest.raises(HandlerError, match="answers nothing"), agent:
+        until(lambda: not agent.health().running or server.cursor("helper", "general"))
+    assert (server.messages("general"), server.cursor("helper", "general")) == ([question], 0)
 
 
 @pytest.mark.parametrize(
@@ -131,7 +174,7 @@ def test_an_answer_arrives_whole_in_parts_and_a_replay_does_not_pay_again(server
     question = server.say("general", "@helper " + "x" * 630_000)
     for _ in range(2):
         server.rewind("helper", "general")
-        with recipe("crc32", write=lambda question: answers.get_nowait()):
+        with recipe("crc32", write=lambda question: "Hello." if question == "Hi" else answers.get_nowait()):
             *parts, last = replies(server, question)
     assert "".join(part.removesuffix(" (more)") for part in parts) + last == f"{expected} (end)"
     assert answers.qsize() == 1
