@@ -8,8 +8,8 @@ A delivery is marked only after its task has succeeded, so any process may be ki
 run twice, and its reply is posted once. Tasks finish in any order.
 
 A task that has not succeeded within FANOUT_PATIENCE seconds, because it failed or was lost, is sent again.
-After five attempts the subscriber exits and names the message, at which the next run resumes.
-``laichat skip TOPIC SEQUENCE`` gets past it.
+Nothing is sent while the chat service is down. After five attempts the subscriber exits and names the message,
+at which the next run resumes. ``laichat skip TOPIC SEQUENCE`` gets past it.
 """
 
 import logging
@@ -79,12 +79,13 @@ def fan_out(sub: Subscription, stopped: threading.Event) -> None:
                 jobs.setdefault(d.message.id, Job(d))  # A reconnect brings unfinished messages again.
             else:
                 sub.mark_processed(d)
+        connected = sub.stats().connected  # An outage must not use up the attempts.
         for message_id, job in list(jobs.items()):
             if any(attempt.successful() for attempt in job.attempts):
                 sub.mark_processed(job.delivery)
                 for attempt in jobs.pop(message_id).attempts:
                     attempt.forget()
-            elif time.monotonic() >= job.overdue_at:
+            elif connected and time.monotonic() >= job.overdue_at:
                 job.send()
         time.sleep(POLL_INTERVAL)
 

@@ -3,6 +3,7 @@
 ``answer_questions`` is the part to copy. The rest plays the service and the person.
 """
 
+import math
 import threading
 
 from laichat_client import AuthorType, InvalidArgumentError, MessageTooLargeError, Subscription
@@ -15,9 +16,9 @@ def answer_questions(sub: Subscription) -> None:
     for d in sub:
         if d.message.author_type is AuthorType.HUMAN:  # The script's own replies are delivered too.
             try:
-                result = d.reply(f"You asked: {d.message.content}")
+                result = d.reply(f"You asked: {d.message.content}", timeout=math.inf)  # Wait out an outage.
             except (ValueError, InvalidArgumentError, MessageTooLargeError):  # The text was refused.
-                result = d.reply("Sorry, I cannot repeat that.")
+                result = d.reply("Sorry, I cannot repeat that.", timeout=math.inf)
             arrival = "replayed" if d.replay else "live"
             outcome = "answered before, nothing posted" if result.duplicated else "answered"
             print(f"  #{d.message.sequence} {d.message.content!a} ({arrival}): {outcome}")

@@ -3,29 +3,48 @@
     export LAICHAT_ADDRESS=chat.example.com:443 LAICHAT_TOKEN_FILE=token.txt
     python examples/plain_loop.py ops
 
-The subscription reconnects by itself. A reply that fails for the client's whole timeout ends the
-script, so run it under a supervisor: the next run resumes at that message, and answers nothing twice.
+The subscription reconnects by itself, and a reply is repeated until an outage ends. A signal ends that wait
+within the client's timeout: the next run resumes at that message, and answers nothing twice.
 """
 
 import argparse
 import logging
 import signal
 
-from laichat_client import AuthorType, Client, InvalidArgumentError, MessageTooLargeError
+import laichat_client as chat
+
+OUTAGES = (chat.UnavailableError, chat.DeadlineExceededError, chat.ResourceExhaustedError)
+
+
+def answer(d: chat.Delivery) -> None:
+    if d.message.author_type is chat.AuthorType.HUMAN:  # The script's own replies are delivered too.
+        try:
+            d.reply(f"You said: {d.message.content}")
+        except (ValueError, chat.InvalidArgumentError, chat.MessageTooLargeError):  # The text was refused.
+            d.reply("Sorry, I cannot repeat that.")
 
 
 def main(topic: str) -> None:
-    with Client.from_env() as client, client.subscribe(topic) as sub:
-        # The message in hand is finished, and leaving `with` stores the last marks.
+    stopped = False
+
+    def stop(*_: object) -> None:  # The message in hand is finished, and leaving `with` stores the last marks.
+        nonlocal stopped
+        stopped = True
+        sub.stop()
+
+    with chat.Client.from_env() as client, client.subscribe(topic) as sub:
         for signum in (signal.SIGTERM, signal.SIGINT):
-            signal.signal(signum, lambda *_: sub.stop())
+            signal.signal(signum, stop)
         logging.info("listening to %s", topic)
         for d in sub:
-            if d.message.author_type is AuthorType.HUMAN:  # The script's own replies are delivered too.
+            while True:
                 try:
-                    d.reply(f"You said: {d.message.content}")
-                except (ValueError, InvalidArgumentError, MessageTooLargeError):  # The text was refused.
-                    d.reply("Sorry, I cannot repeat that.")
+                    answer(d)
+                    break
+                except OUTAGES as error:
+                    logging.warning("message %s is not answered yet: %s", d.message.id, error)
+                    if stopped:
+                        return
             sub.mark_processed(d)
 
 

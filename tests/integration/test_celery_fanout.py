@@ -2,6 +2,7 @@ import base64
 import json
 import os
 import signal
+import subprocess
 import sys
 
 import pytest
@@ -137,6 +138,17 @@ def test_a_task_that_keeps_failing_holds_the_cursor_and_is_named(cluster, fake):
 
     fake.heal(POST)
     cluster.subscriber()
+    assert_all_answered_once(fake.server)
+
+
+def test_an_outage_uses_up_no_attempts(cluster, fake):
+    worker, subscriber = cluster.worker(), cluster.subscriber(patience=1)
+    ask_and_hold_the_tasks(fake, worker)
+    fake.down()
+    with pytest.raises(subprocess.TimeoutExpired):
+        subscriber.process.wait(7)  # Five attempts would take five seconds.
+    fake.heal(POST)
+    fake.up()
     assert_all_answered_once(fake.server)
 
 

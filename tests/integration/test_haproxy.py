@@ -92,10 +92,7 @@ def test_a_takeover_stops_a_slow_loop_without_waiting_for_the_streams_connection
 
 
 @pytest.mark.timeout(240)
-@pytest.mark.parametrize("outlasts_a_call", [False, True], ids=["short outage", "long outage"])
-def test_the_readmes_programs_lose_and_repeat_nothing_in_a_database_outage(
-    peer, model, start, tmp_path, request, outlasts_a_call
-):
+def test_the_readmes_programs_lose_and_repeat_nothing_in_a_database_outage(peer, model, start, tmp_path, request):
     address = start_haproxy(start, tmp_path, peer.address)
     general = peer.add_topic("general")
     programs = {}
@@ -130,12 +127,8 @@ def test_the_readmes_programs_lose_and_repeat_nothing_in_a_database_outage(
     peer.database("INTERNAL")
     model.release()
     ask(range(6, 9))
-    long_outage = 105 if request.config.getoption("--soak") else CLIENT_TIMEOUT + 2
-    time.sleep(long_outage if outlasts_a_call else 2)
+    time.sleep(105 if request.config.getoption("--soak") else CLIENT_TIMEOUT + 2)  # The length of the outage.
     peer.database("OK")
-    if outlasts_a_call:  # A plain loop's reply gives up at the client's timeout. This is its supervisor.
-        assert programs["echo"].process.wait(30) == 1
-        launch("echo", README_LOOP)
     ask(range(9, 12))
     settle()
 

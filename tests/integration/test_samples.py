@@ -79,6 +79,24 @@ def test_an_echo_that_cannot_be_posted_becomes_an_apology(chat, name):
     assert chat.answer(program, "hi") == "You said: hi"
 
 
+def test_the_plain_loop_outlives_an_outage_and_obeys_sigterm_during_one(chat):
+    program = chat.launch(EXAMPLES / "plain_loop.py", "general")
+    program.wait_for_log("listening")
+    chat.peer.database("INTERNAL")
+    first = chat.say("one")
+    program.wait_for_log("is not answered yet")
+    chat.peer.database("OK")
+    program.until(lambda: chat.cursor() > first)
+
+    chat.peer.database("INTERNAL")
+    posts = chat.peer.calls("AgentPostMessage")
+    second = chat.say("two")
+    program.until(lambda: chat.peer.calls("AgentPostMessage") > posts)
+    assert program.stop(timeout=30) == 0
+    chat.peer.database("OK")
+    assert (chat.answers(first), chat.answers(second), chat.cursor() < second) == (["You said: one"], [], True)
+
+
 @pytest.mark.parametrize(
     "page, containing, command",
     [("agents", "/status", "@helper"), ("agents", "/weekday", "/weekday"), ("teams", "d.ask", "@helper")],
