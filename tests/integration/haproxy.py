@@ -5,11 +5,12 @@ import socket
 from .programs import EXAMPLES, free_port, installed
 
 
-def start_haproxy(start, folder, upstream, certificates=None):
+def start_haproxy(start, folder, upstream, certificates=None, client_timeout="1h"):
     """Return the address of a proxy for ``upstream``. Without certificates it serves plaintext."""
     port = free_port()
     config = (EXAMPLES / "haproxy.cfg").read_text()
     changes = {"127.0.0.1:8443": f"127.0.0.1:{port}", "127.0.0.1:50051": upstream}
+    changes["timeout client 1h"] = f"timeout client {client_timeout}"
     if certificates:
         identity = folder / "haproxy.pem"
         identity.write_text(certificates.server_cert.read_text() + certificates.server_key.read_text())

@@ -78,6 +78,21 @@ def test_a_slow_loop_behind_a_large_backlog_repeats_nothing(any_peer, start, tmp
     assert (peer.cursor(), peer.calls("Subscribe")) == (said[-1], 1)
 
 
+def test_remembered_marks_spare_a_slow_loop_the_repeats_when_the_proxy_cuts_its_full_stream(peer, start, tmp_path):
+    said = peer.backlog(13_000, size=4000)
+    address = start_haproxy(start, tmp_path, peer.address, client_timeout="2s")
+    with (
+        Client(address, peer.token("bot"), insecure=True) as client,
+        client.subscribe("ops", remember_marks=True) as sub,
+    ):
+        sub.mark_processed(sub.get(timeout=15))
+        slow = sub.get(timeout=15)
+        until(lambda: not peer.streams() or sub.stats().generation > 1, timeout=30)
+        sub.mark_processed(slow)
+        until(lambda: sub.stats().generation > 1, timeout=30)
+        assert sub.get(timeout=15).message.sequence == said[2]
+
+
 def test_a_takeover_stops_a_slow_loop_without_waiting_for_the_streams_connection(peer, start, tmp_path):
     peer.backlog(13_000, size=4000)
     address = start_haproxy(start, tmp_path, peer.address)
