@@ -3,6 +3,7 @@
 import pytest
 
 from laichat_client import ALL_TOPICS, Backoff, UnavailableError
+from laichat_client._process.clock import monotonic
 
 from .support.waiting import sequences, take, until
 
@@ -100,3 +101,16 @@ def test_drain_after_a_restore_does_not_trust_the_old_cursor(service, client):
         new = service.say(5)
         service.up()
         assert sequences(sub.drain()) == new
+
+
+@pytest.mark.parametrize("taken", [0, 1], ids=["before the loop", "in the loop"])
+def test_an_hour_that_the_application_takes_does_not_look_like_a_stall(service, client, monkeypatch, taken):
+    service.say(topic=service.add_topic("dev"))  # It precedes the cursor, so the drain has to wait for a probe.
+    sub = client.subscribe_many(["ops", "dev"])
+    said = service.say()
+    until(lambda: sub.stats()["ops"].queued)
+    with monkeypatch.context() as an_hour_ago:
+        an_hour_ago.setattr("laichat_client._subscription.drain.monotonic", lambda: monotonic() - 3600)
+        deliveries = sub.drain(idle=0.3)
+        first = [next(deliveries) for _ in range(taken)]
+    assert sequences([*first, *deliveries]) == said

@@ -3,6 +3,7 @@
 import queue
 import sys
 import threading
+from types import SimpleNamespace
 
 import pytest
 
@@ -10,7 +11,7 @@ from laichat_client import Backoff, DeadlineExceededError
 from laichat_client._process import fork
 from laichat_client._process.clock import monotonic
 from laichat_client._proto import chat_pb2 as pb
-from laichat_client._subscription import acks, engine
+from laichat_client._subscription import acks, engine, turns
 from laichat_client._subscription.events import Notice, StreamEnded
 from laichat_client.errors import UnavailableError
 
@@ -218,3 +219,31 @@ def test_the_process_keeps_no_closed_subscription(service, client):
     with client.subscribe("ops") as sub:
         assert sub._engine in fork.running()
     assert sub._engine not in fork.running()
+
+
+def test_marks_are_stored_although_no_further_thread_can_start(service, client, monkeypatch):
+    before = sdk_threads()
+    sub = client.subscribe("ops")
+    (sequence,) = service.say()
+    (d,) = take(sub, 1)
+    until(lambda: len(sdk_threads() - before) == 2)
+
+    def refuse(*_):
+        raise RuntimeError("can't start new thread")
+
+    monkeypatch.setattr(sub._engine.driver, "start_thread", refuse)
+    sub.mark_processed(d)
+    sub.close()
+    assert service.cursor() == sequence
+    until(lambda: not service.streams() and sdk_threads() <= before)
+
+
+@pytest.mark.parametrize(("turn_lasts", "busy_for"), [(30, 0), (0.01, 30)], ids=["gone quiet", "had its time"])
+def test_a_reader_loses_its_turn_once_it_has_gone_quiet_or_had_its_time(monkeypatch, turn_lasts, busy_for):
+    monkeypatch.setattr(turns, "_TURN", turn_lasts)
+    first = SimpleNamespace(frame_at=monotonic() + busy_for)
+    second = SimpleNamespace(frame_at=monotonic())
+    turn = turns.Turns()
+    turn.take(first)
+    in_thread(turn.take, second).result(10)
+    assert turn.holder is second

@@ -40,12 +40,12 @@ def drain(engine: Engine, idle: float) -> Iterator[Delivery]:
     else:
         with ThreadPoolExecutor(_PARALLEL_CALLS) as pool:
             heads = list(pool.map(find_head, feeds))
-    now = monotonic()
-    goals = [_Goal(feed, head, now, now, now) for feed, head in zip(feeds, heads, strict=True)]
-    return _deliveries(engine, goals, idle)
+    return _deliveries(engine, dict(zip(feeds, heads, strict=True)), idle)
 
 
-def _deliveries(engine: Engine, goals: list[_Goal], idle: float) -> Iterator[Delivery]:
+def _deliveries(engine: Engine, heads: dict[Feed, int], idle: float) -> Iterator[Delivery]:
+    now = monotonic()  # The limits count from the first step of the loop, which may come long after the call.
+    goals = [_Goal(feed, head, began_at=now, progress_at=now, connected_at=now) for feed, head in heads.items()]
     while engine.attend():
         with engine.lock:
             delivery = engine.inbox.take_put_back()

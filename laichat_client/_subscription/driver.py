@@ -14,6 +14,7 @@ making sure that another thread is there to wait in its place. So a slow call de
 
 from __future__ import annotations
 
+import contextlib
 import heapq
 import itertools
 import logging
@@ -248,13 +249,20 @@ class Driver:
                     self._work.notify()  # Another thread takes over the timers, or ends too.
                     return None
                 if self._idle_threads == 1:
-                    self.start_driver_thread()
+                    self._start_spare_thread()
                 if len(self._jobs) > 1 or self._timers:
                     self._work.notify()
                 self._last_job_at = monotonic()
                 return self._jobs.popleft()
             finally:
                 self._idle_threads -= 1
+
+    def _start_spare_thread(self) -> None:
+        # A process at its limit of threads can start none, nor can early releases of Python 3.12 at exit:
+        # https://github.com/python/cpython/issues/113964
+        # The timers then wait for the job, which is better than leaving its marks unsent and its stream open.
+        with contextlib.suppress(RuntimeError):
+            self.start_driver_thread()
 
     def _wait_for_job(self) -> bool:
         while True:
