@@ -51,6 +51,33 @@ def test_a_takeover_of_one_topic_ends_the_group_and_keeps_the_marks_of_the_other
     assert service.cursor(topic=dev) == said[0]
 
 
+def test_the_first_failure_of_a_group_is_the_one_that_is_raised(service, client):
+    sub = client.subscribe_many(["ops", service.add_topic("dev")])
+    service.client().subscribe("ops")
+    until(lambda: sub.stats()["ops"].last_error)
+    service.end_streams("PERMISSION_DENIED")
+    until(lambda: sub.stats()["dev"].last_error)
+    pytest.raises(SubscriptionReplacedError, sub.get)
+
+
+def test_a_flush_waits_for_the_other_topics_before_it_raises_for_one(service, client):
+    dev = service.add_topic("dev")
+    sub = client.subscribe_many(["ops", "dev"])
+    service.say()
+    (lost,) = take(sub, 1)
+    (sequence,) = service.say(topic=dev)
+    (kept,) = take(sub, 1)
+    service.fail("Acknowledge", "UNAVAILABLE", count=10_000)
+    sub.mark_processed(lost)
+    service.client().subscribe("ops")
+    until(lambda: not sub.stats()["ops"].connected)
+    service.heal("Acknowledge")
+    service.delay("Acknowledge", 0.2)
+    sub.mark_processed(kept)
+    pytest.raises(SubscriptionReplacedError, sub.flush)
+    assert service.cursor(topic=dev) == sequence
+
+
 def test_topics_share_the_byte_bound_and_each_takes_one(service, client):
     topics = [service.add_topic(f"topic-{number}") for number in range(4)]
     for bound, queued in [(16_000, 3), (1, 1)]:

@@ -126,6 +126,16 @@ def test_either_delivery_of_a_replayed_message_marks_it(service, new_intake):
     until(lambda: service.cursor() == said[-1])
 
 
+def test_a_delivery_of_an_ended_stream_cannot_end_the_next_one(service, new_intake):
+    intake = new_intake(service)
+    service.say()
+    (old,) = take(intake, 1)
+    intake.reconnect(old)
+    (replay,) = take(intake, 1)
+    intake.reconnect(old)
+    assert intake.is_pending(replay)
+
+
 @pytest.mark.parametrize("bound", ["count", "bytes"])
 def test_a_topic_is_held_until_a_mark_or_a_reconnect(service, new_intake, monkeypatch, bound):
     if bound == "count":

@@ -130,3 +130,17 @@ def test_the_replays_of_marked_messages_are_acknowledged_although_nobody_takes_o
     sub.mark_processed(deliveries)
     service.up()
     until(lambda: service.cursor() == said[-1])
+
+
+def test_replays_that_are_skipped_give_their_room_back(service, client):
+    sub = client.subscribe("ops", remember_marks=True, max_queued_bytes=3900, reconnect=QUICK)
+    service.say(3, size=1000)
+    deliveries = take(sub, 3)
+    service.down()
+    until(lambda: not sub.stats().connected)
+    sub.mark_processed(deliveries)
+    service.up()
+    sub.flush()
+    service.say(4, size=1000)
+    until(lambda: is_full(sub))
+    assert sub.stats().queued == 3

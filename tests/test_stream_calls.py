@@ -7,7 +7,7 @@ import pytest
 
 from laichat_client import Backoff, UnavailableError
 from laichat_client._process.clock import monotonic
-from laichat_client._subscription import driver
+from laichat_client._subscription import driver, stream_calls
 from laichat_client._subscription.events import Acknowledge
 from laichat_client.testing.service import Refusal
 
@@ -86,6 +86,31 @@ def test_only_the_answer_on_the_streams_connection_counts(fake, routes):
     del routes.refused["stream"]
     sub.flush()
     assert sub.stats().generation == 1 and sub.stats().connected
+
+
+def acknowledge_on(sub, *, brief):
+    """Send an ACK of the stream's one message, as the driver would."""
+    (stream,) = sub._engine.driver._streams.values()
+    (d,) = take(sub, 1)
+    subscription_id = sub._engine.driver.feeds[0].ledger.subscription_id
+    return stream.acknowledge(Acknowledge(1, d.message.sequence, subscription_id, monotonic() + 10, False, brief))
+
+
+@pytest.mark.parametrize(("code", "is_refusal"), [("FAILED_PRECONDITION", True), ("UNAVAILABLE", False)])
+def test_an_outage_of_the_shared_connection_does_not_make_a_server_sticky(fake, routes, code, is_refusal):
+    routes.refused["shared"] = code
+    fake.backlog(1)
+    answer = acknowledge_on(fake.client().subscribe("ops"), brief=False)
+    assert answer.error is None and answer.shared_refused is is_refusal
+
+
+def test_the_refusal_counts_if_a_brief_repeat_gets_no_answer(fake, routes, monkeypatch):
+    monkeypatch.setattr(stream_calls, "_BRIEF_WAIT", 0.05)
+    routes.refused["shared"] = "FAILED_PRECONDITION"
+    routes.silent = "stream"
+    fake.backlog(1)
+    answer = acknowledge_on(fake.client().subscribe("ops"), brief=True)
+    assert answer.error.code == "FAILED_PRECONDITION"
 
 
 def test_a_flush_outlasts_a_shared_connection_that_has_gone_silent(fake, routes):

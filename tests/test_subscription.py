@@ -17,6 +17,7 @@ from laichat_client import (
     UnavailableError,
 )
 from laichat_client._proto import chat_pb2 as pb
+from laichat_client._subscription.flush import Flush
 
 from .support.waiting import (
     Child,
@@ -122,6 +123,29 @@ def test_closing_the_client_flushes_and_ends_the_threads(service, client):
     assert service.cursor() == sequence and loop.result(5) == []
     assert sdk_threads() <= before
     until(lambda: service.streams() == 0)
+
+
+def test_a_mark_that_comes_while_close_is_flushing_does_not_count(service, client):
+    sub = client.subscribe("ops")
+    said = service.say(2)
+    first, second = take(sub, 2)
+    service.delay("Acknowledge", 0.3)
+    sub.mark_processed(first)
+    closing = in_thread(sub.close)
+    pytest.raises(ClosedError, sub.get, timeout=15)
+    assert sub.mark_processed(second) is False
+    closing.result(15)
+    assert service.cursor() == said[0]
+
+
+def test_the_subscriptions_of_a_client_share_one_timeout_at_close(service, client, monkeypatch):
+    deadlines = []
+    monkeypatch.setattr(Flush, "wait", lambda _, deadline: deadlines.append(deadline))
+    client.subscribe("ops")
+    client.subscribe(service.add_topic("dev"))
+    client.close()
+    first, second = deadlines
+    assert first == second
 
 
 def test_subscribe_raises_within_its_timeout_and_leaves_nothing_running(service, client):
