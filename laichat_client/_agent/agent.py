@@ -321,6 +321,7 @@ class Agent:
         return register
 
     def _followed_name(self, topic: TopicLike) -> str:
+        """Return the topic's slug or its UUID, since a route matches either. Raise if the agent does not follow it."""
         names = _names(topic)
         topics = self._settings.topics
         if topics is ALL_TOPICS:

@@ -24,7 +24,7 @@ class _Walk:
         self.generation = generation
         self.lock = threading.Lock()
         self.answered: set[str] = set()
-        self.read_after = MAX_SEQUENCE
+        self.read_after = MAX_SEQUENCE  # Everything after this sequence has been read.
         self.retry_at = 0.0
 
 

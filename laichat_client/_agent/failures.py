@@ -41,6 +41,7 @@ class Outcome:
 
 PROCESSED = Outcome()
 VOID = Outcome(retry_in=0.0)
+"""A stop or the end of the stream cut the attempt short. It counts neither as a success nor as a failure."""
 
 
 class Failures:

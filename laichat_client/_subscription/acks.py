@@ -5,10 +5,10 @@
 - An ACK that fails is sent again for the same stream, after a growing pause.
 - A reader that waits for room cannot see that its stream has been replaced. So the last ACK is then
   repeated every 2 s: it is rejected if another subscriber has taken over.
-- An ACK that fails on the shared connection is repeated on the stream's. HAProxy holds that answer back
-  while the reader waits for room, so the repeat is then brief, and without an answer the refusal counts.
-- A server is **sticky** if it took the last ACK only on the stream's connection. Its refusals on the shared
-  one mean nothing, and neither does an answer that is held back.
+- An ACK that fails on the shared connection is tried on the stream's. While the reader waits for room,
+  HAProxy holds that answer back. So the second try is then **brief**: if no answer comes soon, the first counts.
+- A server is **sticky** if it refused the last confirmed ACK on the shared connection. Only the stream's replica
+  takes its ACKs, so the second try is never brief, and a timeout there is no sign of a takeover.
 """
 
 from __future__ import annotations
@@ -35,7 +35,7 @@ class Acks:
     def __init__(self, ledger: Ledger, timeout: float) -> None:
         self._ledger = ledger
         self._timeout = timeout
-        self._sticky = False
+        self._sticky = False  # It outlives a stream, since it describes the server.
         self.start_stream(0)
 
     def start_stream(self, stream: int) -> None:
@@ -45,8 +45,10 @@ class Acks:
         """The ACK that the server has rejected. From then on, only that one is repeated."""
         self.sent_for_fork = False
         self.ever_confirmed = False
+        """Whether this stream has had an ACK confirmed, which shows that it was healthy."""
         self.failures = 0
         self.failing_since = math.inf
+        """Since when ACKs have failed in a way that a takeover could explain."""
         self._stream = stream
         self._look_at = 0.0  # When to look for marks next, or 0 if only a MARKED event will make it look.
         self._sent_at = 0.0
@@ -70,7 +72,8 @@ class Acks:
         ledger = self._ledger
         if self.in_flight:
             return math.inf
-        # A stream that is still repeating a backfill has a low ceiling, and would be acknowledged without a pause.
+        # Hurry only if this stream can acknowledge the flush's sequence. While it is still repeating a backfill,
+        # hurrying would send an ACK for every few frames.
         flush_waits = ledger.stored < self._flush_to <= ledger.ceiling
         if ledger.due and flush_waits and not self.failures:
             return 0.0
@@ -83,9 +86,10 @@ class Acks:
     def on_deadline(self) -> bool:
         """Return whether to send an ACK now."""
         self._ledger.forget_settled()
-        found_no_mark = self._look_at and not self._ledger.due
+        # Without a failure to repeat, this timer only looks for marks, and there may be none.
+        was_only_looking = self._look_at > 0 and not self.failures
         self._look_at = 0.0
-        return self.failures > 0 or not found_no_mark
+        return bool(self._ledger.due) or not was_only_looking
 
     def send(self, now: float, topic_count: int, *, forking: bool, reader_blocked: bool) -> Acknowledge:
         """Return the next ACK, and count it as in flight."""
@@ -95,14 +99,20 @@ class Acks:
         else:
             sequence = self._ledger.due or self._ledger.repeatable
             subscription_id = self._ledger.subscription_id
-        brief = reader_blocked and not self._sticky
-        self.in_flight = Acknowledge(self._stream, sequence, subscription_id, now + self._timeout, forking, brief)
+        self.in_flight = Acknowledge(
+            self._stream,
+            sequence,
+            subscription_id,
+            deadline=now + self._timeout,
+            reuse_token=forking,
+            brief=reader_blocked and not self._sticky,
+        )
         self._sent_at = now
         self._look_at = now + _interval(topic_count)
         return self.in_flight
 
     def send_for_fork(self, now: float, topic_count: int, *, reader_blocked: bool) -> Acknowledge:
-        """This does not wait for the ACK in flight, whose token provider may be the one that is forking."""
+        """Send the last ACK without waiting for one in flight, whose token provider may be what is forking."""
         self.sent_for_fork = True
         return self.send(now, topic_count, forking=True, reader_blocked=reader_blocked)
 

@@ -21,11 +21,15 @@ _ROUNDS_BETWEEN_CHECKS = 200  # Checking every topic for every message would cos
 
 @dataclass
 class _Goal:
+    """One topic that is still to be drained."""
+
     feed: Feed
     head: int
     began_at: float
     progress_at: float
+    """When the application last came back for more."""
     connected_at: float
+    """The same, or when the topic was last seen connected, if that is later."""
 
 
 def drain(engine: Engine, idle: float) -> Iterator[Delivery]:
@@ -68,6 +72,7 @@ def _deliveries(engine: Engine, heads: dict[Feed, int], idle: float) -> Iterator
 
 
 def _take_rounds(engine: Engine, ready: list[_Goal]) -> Iterator[Delivery]:
+    """Take from these topics in rotation, for a limited number of rounds."""
     for goal in ready * _ROUNDS_BETWEEN_CHECKS:
         with engine.lock:
             try:
@@ -93,6 +98,7 @@ def _with_frames(goals: list[_Goal]) -> list[_Goal]:
 
 
 def _is_drained(engine: Engine, goal: _Goal, idle: float) -> bool:
+    """Ask for a probe if only that can tell, and raise if the answer takes too long. The lock must be held."""
     feed = goal.feed
     if feed.frames:
         return peek(feed.frames[0]).sequence > goal.head
@@ -129,6 +135,7 @@ def _read_up_to(feed: Feed) -> int:
 
 
 def _backlog_began(goal: _Goal) -> bool:
+    """Whether the head is sure to be delivered: by a backfill, or by a stream whose cursor is known to be below it."""
     ledger = goal.feed.ledger
     if ledger.position is not None:
         return True

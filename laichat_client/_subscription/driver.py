@@ -59,6 +59,7 @@ class Driver:
         self.failure: BaseException | None = None
         """The first terminal failure, also if it came after a stop."""
         self.stopped_by_failure = False
+        """Whether that failure came before any stop. An agent raises it then, even if a stop follows."""
         self.stop_requested = False
         """Whether the application has stopped or closed it. That ends a loop quietly, whatever has failed."""
 
@@ -66,16 +67,16 @@ class Driver:
         self._notices: deque[tuple[Feed, Notice]] = deque()
         self._jobs: deque[Callable[[], None]] = deque()
         self._timers: list[tuple[float, int, Feed]] = []
-        self._tiebreak = itertools.count()
+        self._tiebreak = itertools.count()  # Feeds cannot be compared.
         self._timer_at: dict[Feed, float] = {}  # Each topic's valid entry among the timers.
         self._to_open: dict[Feed, Open] = {}
         self._streams: dict[Feed, StreamCalls] = {}
-        self._ended: set[Feed] = set()
+        self._ended: set[Feed] = set()  # Kept so that an idle thread need not ask every feed.
         self._cancelling = 0
         self._disowned = False
-        self._idle_threads = 0
+        self._idle_threads = 0  # The driver threads that have no job, whether or not they are waiting yet.
         self._last_job_at = 0.0
-        self._in_call: set[threading.Thread] = set()
+        self._in_call: set[threading.Thread] = set()  # Those that wait for the answer to an ACK or a probe.
 
     # For any thread
 
@@ -85,7 +86,7 @@ class Driver:
             self._work.notify_all()
 
     def post_mark(self, feed: Feed) -> None:
-        """The lock must be held."""
+        """A cheaper ``post`` of MARKED. The lock must be held."""
         self._notices.append((feed, Notice.MARKED))
         self._work.notify()
 
@@ -149,6 +150,7 @@ class Driver:
             thread.join(_JOIN_TIMEOUT)
 
     def _wait_for_a_thread(self, seen: set[threading.Thread]) -> bool:
+        """Return whether a thread began or ended in time. Those that are running are added to ``seen``."""
         with self.lock:
             count = len(self.threads)
             seen.update(self.threads)
@@ -171,6 +173,7 @@ class Driver:
             self._streams[feed] = StreamCalls(self.transport, feed.topic.id, connection)
 
     def dispatch(self, feed: Feed, event: Event) -> None:
+        """Run the machine on the calling thread, which must be one of the SDK's."""
         with self.lock:
             self._handle_notices()  # First, so that no stream is opened after stop() has returned.
             self._handle(feed, event)
@@ -250,7 +253,7 @@ class Driver:
                     return None
                 if self._idle_threads == 1:
                     self._start_spare_thread()
-                if len(self._jobs) > 1 or self._timers:
+                if len(self._jobs) > 1 or self._timers:  # Another thread must see to those meanwhile.
                     self._work.notify()
                 self._last_job_at = monotonic()
                 return self._jobs.popleft()

@@ -24,6 +24,7 @@ class _Goal:
         return self.feed.is_stored(self.sequence)
 
     def is_hopeless(self) -> bool:
+        """Whether waiting cannot help, because the marks were lost with their generation."""
         ledger = self.feed.ledger
         if ledger.finished:  # A replay can still store remembered marks, unless an unfinished message is in the way.
             return self.feed.ended or (bool(self.feed.frames) and ledger.ackable < self.sequence)
@@ -31,7 +32,7 @@ class _Goal:
 
 
 class Flush:
-    """Making one has the ACKs sent now. Several can be made first, and then waited for."""
+    """The constructor asks for the ACKs, and ``wait`` waits for them. So several flushes can run side by side."""
 
     def __init__(self, driver: Driver) -> None:
         self._driver = driver

@@ -50,6 +50,7 @@ def close_all(
     """Close subscriptions side by side, so that a dead server costs one timeout and not one each."""
     running = set(_running())
     engines = [engine for engine in engines if engine in running]
+    # A second close, as from a signal handler during the first, waits too but does not warn again.
     newly_closed = {engine for engine in engines if not engine.closed}
     for engine in engines:
         engine.begin_closing()
@@ -67,7 +68,8 @@ def close_all(
                 engine.driver.join()
                 fork.remove_stream_owner(engine)
 
-    greenlets.run_blocking(flush_and_join, {thread for engine in engines for thread in engine.driver.threads.copy()})
+    awaited = {thread for engine in engines for thread in engine.driver.threads.copy()}
+    greenlets.run_blocking(flush_and_join, awaited)
 
 
 def _flush(engines: Iterable[Engine], to_report: set[Engine], hurry: bool) -> None:
@@ -90,4 +92,5 @@ def _running() -> list[Engine]:
 
 @atexit.register
 def _close_at_exit() -> None:
-    close_all(_running(), interrupted=isinstance(getattr(sys, "last_value", None), KeyboardInterrupt))
+    uncaught = getattr(sys, "last_value", None)  # Python sets this when it prints the traceback.
+    close_all(_running(), interrupted=isinstance(uncaught, KeyboardInterrupt))

@@ -208,7 +208,7 @@ class Machine:
             case Ready(number) if number == current:
                 self._on_ready()
             case Backfilled(number, up_to) if number == current and self.delivering:
-                self._ledger.start_stream(up_to)
+                self._ledger.start_stream(seam=up_to)
                 self.stream.backfilling = False
                 self._ask_for_head()
             case StreamEnded(_, RpcError(code="ABORTED")):  # This counts even if we have just cancelled that stream.
@@ -285,7 +285,7 @@ class Machine:
         self.stream.reuse_token = self._paused
         self._paused = False
         timeout = self._rules.timeout
-        if not ledger.generation:
+        if not ledger.generation:  # subscribe(timeout=...) may allow the first stream longer than the client does.
             timeout = max(timeout, self._rules.first_timeout or 0)
         self._phase_ends_at = self._now + timeout
         after, after_id = ledger.backfill_start()
@@ -313,6 +313,7 @@ class Machine:
 
     def _lose_stream(self, error: ChatError, *, silent: bool = False) -> None:
         """Reconnect after this error, or end."""
+        # A topic that ALL_TOPICS found later counts as ready: the other topics have shown that the setup works.
         was_ready = self._ledger.generation > 0 or self._rules.first_timeout is None
         if isinstance(error, SubscriptionReplacedError):
             transient = self._rules.reconnect_when_replaced
@@ -331,7 +332,10 @@ class Machine:
 
         stream = self.stream
         lived_long = not self.acks.rejected and self._now - stream.ready_at >= HEALTHY_AFTER
-        self._failed_streams = 0 if self.acks.ever_confirmed or lived_long else self._failed_streams + 1
+        if self.acks.ever_confirmed or lived_long:
+            self._failed_streams = 0
+        else:
+            self._failed_streams += 1
         # Streams end in normal operation, so only silence and a lasting outage get a warning.
         alarming = silent or (was_ready and self._failed_streams == FAILED_STREAMS_TO_WARN)
         self._log(WARNING if alarming else INFO, f"reconnecting to {self._rules.slug!r} after: {error}")
@@ -412,8 +416,9 @@ class Machine:
         transient = self._policy.should_retry(error, self._now)
         keeps_failing = self._now - self.acks.failing_since >= FAILING_ACK_LIMIT
         if self.acks.rejected:
-            if not transient and classify(error) is ErrorKind.AUTHENTICATION and not self.probes.in_flight:
-                self._commands.append(self.probes.ping(self._now))  # A stale ACK may get this code too.
+            # A stale ACK may get UNAUTHENTICATED too, so only another call can show that the token is refused.
+            if self._is_token_refused(error) and not self.probes.in_flight:
+                self._commands.append(self.probes.ping(self._now))
         elif not transient or (keeps_failing and self._inputs.reader_blocked):
             self._ledger.end()
             self.acks.on_rejected(answer.ack)
@@ -422,17 +427,23 @@ class Machine:
             self.quiet_since = self._now
             self._phase_ends_at = self._now + REJECTED_LIMIT
 
+    def _is_token_refused(self, error: ChatError) -> bool:
+        """Whether the server refuses the token, and waiting for a new one would not help."""
+        return classify(error) is ErrorKind.AUTHENTICATION and not self._policy.should_retry(error, self._now)
+
     def _give_up_on_status(self) -> None:
         self._log(WARNING, f"the server keeps rejecting an ACK for {self._rules.slug!r}, so messages will be replayed")
         self._lose_stream(UnavailableError(f"the server rejected an ACK: {self.last_error}"))
 
     def _warn_of_forgotten_mark(self) -> None:
         oldest = next(iter(self._ledger.unmarked), 0)
-        if oldest and oldest != self._oldest_unmarked:
+        if not oldest:
+            return
+        if oldest != self._oldest_unmarked:
             self._oldest_unmarked = oldest
             self._unmarked_since = self._now
-        elif oldest and self._now - self._unmarked_since >= UNMARKED_WARNING_AFTER:
-            self._unmarked_since = math.inf
+        elif self._now - self._unmarked_since >= UNMARKED_WARNING_AFTER:
+            self._unmarked_since = math.inf  # One warning for each message.
             self._log(
                 WARNING,
                 f"sequence {oldest} of topic {self._rules.slug!r} was handed out five minutes ago and is not marked. "
@@ -452,6 +463,7 @@ class Machine:
 
     def _suspect(self) -> None:
         ledger = self._ledger
+        # After a fork, a stream that goes quiet short of the seam shows that a restore has removed that message.
         if ledger.first and ledger.seam_id and not ledger.joined:
             self._lose_stream(UnavailableError("the stream did not resume where the last one left off"))
             return
@@ -467,11 +479,7 @@ class Machine:
         if error is None:
             self._policy.token_accepted()
         if self.phase is Phase.REJECTED:
-            if (
-                error
-                and classify(error) is ErrorKind.AUTHENTICATION
-                and not self._policy.should_retry(error, self._now)
-            ):
+            if error and self._is_token_refused(error):
                 self._lose_stream(error)
         elif self.phase is Phase.SUSPECT and self.probes.judge(answer, self._now, reader_busy=self._reader_busy):
             if self.probes.outage_at:

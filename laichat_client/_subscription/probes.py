@@ -30,7 +30,7 @@ class Probes:
         self._ledger = ledger
         self._interval = interval
         self._timeout = timeout
-        self._patience = 1.0  # The factor on both of those.
+        self._patience = 1.0  # It multiplies the interval and the timeout, and doubles with each cut.
         self._newest_at_cut = 0
         self.start_stream(0)
 
@@ -52,6 +52,7 @@ class Probes:
         self._question = Question.HEAD
 
     def note_progress(self) -> None:
+        """Go back to the usual waits once a message has got through that no earlier stream brought."""
         if self._ledger.newest > self._newest_at_cut:
             self._patience = 1.0
 
@@ -88,7 +89,7 @@ class Probes:
         ledger = self._ledger
         if ledger.ceiling and not ledger.joined:  # The stream has yet to repeat the rest of the backfill.
             after = ledger.ceiling
-        else:
+        else:  # Once the stream has delivered, it must also deliver all that lies between there and the head.
             after = max(ledger.newest, ledger.seam, ledger.first or self.head or 0)
         self.in_flight = Probe(self._stream, question, after, deadline, reuse_token, shared=reader_busy)
         return self.in_flight
@@ -114,10 +115,11 @@ class Probes:
             self.next_at = now + _RETRY_INTERVAL
             return False
         if probe.question is Question.NEXT and sequence and not reader_busy:
+            # The stream withholds a message. It stays suspect until a frame comes, or is cut at its deadline.
             self.next_at = now + self._interval * self._patience
             return False
 
-        if probe.question is Question.NEXT and not sequence:
+        if probe.question is Question.NEXT and not sequence:  # Nothing is on its way, neither large nor replayed.
             self._patience = 1.0
             self._ledger.expect_no_replay()
         failing = error and classify(error) in (ErrorKind.OUTAGE, ErrorKind.AMBIGUOUS)

@@ -38,9 +38,10 @@ class StreamCalls:
         if first.error is None or isinstance(first.error, TokenError):
             return first
         # Behind a TCP balancer, only the replica that serves the stream may know its id. So this answer counts.
-        second = self._send(ack, monotonic() + (min(timeout, _BRIEF_WAIT) if ack.brief else timeout), shared=False)
+        wait = min(timeout, _BRIEF_WAIT) if ack.brief else timeout
+        second = self._send(ack, monotonic() + wait, shared=False)
         if ack.brief and isinstance(second.error, DeadlineExceededError):
-            return first
+            return first  # A proxy may be holding the second answer behind the unread stream.
         return second._replace(shared_refused=classify(first.error) is not ErrorKind.OUTAGE)
 
     def _send(self, ack: Acknowledge, deadline: float, *, shared: bool) -> AckAnswered:
