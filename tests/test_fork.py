@@ -12,6 +12,16 @@ from .test_processes import FORK, GEVENT, QUIET_FORK, needs_a_child_that_connect
 
 pytestmark = needs_a_child_that_connects
 
+CONSUME = """
+sub = client.subscribe("ops")
+seen = []
+def consume():
+    for d in sub:
+        seen.append(d.message.sequence)
+        sub.mark_processed(d)
+threading.Thread(target=consume, daemon=True).start()
+"""
+
 
 def forking(service, source, before=""):
     return script(service, FORK, source, before=f"{before}\n{QUIET_FORK}")
@@ -217,13 +227,6 @@ def test_real_signals_among_forks_cost_no_message_and_hang_nothing(service):
     source = """
 import faulthandler, json, random
 faulthandler.dump_traceback_later(60, exit=True)
-sub = client.subscribe("ops")
-seen = []
-def consume():
-    for d in sub:
-        seen.append(d.message.sequence)
-        sub.mark_processed(d)
-threading.Thread(target=consume, daemon=True).start()
 
 def interrupt(_, frame):
     # Strike only in the SDK's hooks. Other modules' hooks do not survive it.
@@ -247,7 +250,7 @@ print("forked")
 input()
 print(json.dumps([seen, sorted(set(dropped)), sub.stats().generation]))
 """
-    with forking(service, source) as child:
+    with forking(service, CONSUME + source) as child:
         child.line()
         said += say_until(service, in_thread(child.line, 100))
         until(lambda: service.cursor() == said[-1])

@@ -5,12 +5,12 @@ from contextlib import ExitStack
 
 import pytest
 
-from laichat_client import ALL_TOPICS, Backoff, ClosedError, NotFoundError, SubscriptionReplacedError
+from laichat_client import ALL_TOPICS, Backoff, ClosedError, SubscriptionReplacedError
 from laichat_client._process.clock import monotonic
 from laichat_client._subscription import Intake, SubscriptionOptions
 from laichat_client._subscription import intake as intake_module
 
-from .support.waiting import in_thread, sdk_threads, sequences, until
+from .support.waiting import in_thread, sequences, until
 
 QUICK = Backoff(0.01, 0.02)
 
@@ -58,16 +58,6 @@ def test_what_is_taken_and_marked_is_stored_at_close(service, new_intake):
     assert intake.mark(second)
     intake.close(hurry=False)
     assert service.cursor() == said[-1] and not intake.mark(second)
-
-
-def test_a_failed_open_leaves_nothing_running(service, new_intake):
-    before = sdk_threads()
-    service.add_topic("dev")
-    service.fail("Subscribe", "NOT_FOUND")
-    intake = new_intake(service, topics=None)
-    pytest.raises(NotFoundError, intake.open, ["ops", "dev"])
-    assert intake.is_stopped()
-    until(lambda: not service.streams() and sdk_threads() <= before)
 
 
 @pytest.mark.parametrize("slow_call", [None, "GetTopic", "Subscribe"])

@@ -10,7 +10,7 @@ import sys
 import pytest
 
 from .support.waiting import in_thread, until
-from .test_fork import say_until
+from .test_fork import CONSUME, say_until
 from .test_processes import FORK, QUIET_FORK, script
 
 pytestmark = pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
@@ -33,13 +33,6 @@ def test_commands_beside_a_plaintext_stream_cost_no_message(service):
     said = service.backlog(1)
     source = """
 import json, subprocess
-sub = client.subscribe("ops")
-seen = []
-def consume():
-    for d in sub:
-        seen.append(d.message.sequence)
-        sub.mark_processed(d)
-threading.Thread(target=consume, daemon=True).start()
 print("ready")
 # With group=, Linux too forks without the hooks.
 statuses = {subprocess.run("true", group=os.getgid()).returncode for _ in range(100)}
@@ -47,7 +40,7 @@ print("done")
 input()
 print(json.dumps([seen, sorted(statuses), sub.stats().generation]))
 """
-    with on_macos(service, source) as child:
+    with on_macos(service, CONSUME, source) as child:
         child.line()
         said += say_until(service, in_thread(child.line, 100))
         until(lambda: service.cursor() == said[-1])
