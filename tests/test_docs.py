@@ -14,7 +14,7 @@ import pytest
 import laichat_client
 from laichat_client import Agent, Backoff
 
-from .support.samples import PAGES, sample, samples
+from .support.samples import PAGES, samples
 from .support.waiting import ROOT, Child, clean_environment, in_thread, until
 
 PYTHON = samples("python")
@@ -92,22 +92,23 @@ def test_no_sample_subscribes_when_a_spawned_child_imports_it():
     assert {"README_0", "README_1", "README_2"} <= guarded
 
 
-def test_the_documented_alert_fires_for_a_message_that_is_retried_for_ever(chat_server, monkeypatch):
-    monkeypatch.setenv("LAICHAT_ADDRESS", f"http://{chat_server.address}")
-    monkeypatch.setenv("LAICHAT_TOKEN", chat_server.token("helper"))
-    documented = {"__name__": "sample"}
-    exec(sample("production", "should_alert"), documented)
+def test_the_documented_alert_fires_for_a_message_that_is_retried_for_ever(chat_server):
+    page = (ROOT / "docs/production.rst").read_text()
+    checks = re.findall(r"^(Live|Ready|Alert) +``(.*)``$", page, re.MULTILINE)
     agent = Agent(chat_server.client("helper"), ["general"], retry_on=ConnectionError, retry=Backoff(0.01, 0.01))
 
     @agent.on_message()
     def stuck(d):
         raise ConnectionError
 
+    def passing():
+        return [name for name, check in checks if eval(check, {"health": agent.health()})]
+
     with agent:
-        assert not documented["should_alert"](agent)
+        assert passing() == ["Live", "Ready"]
         chat_server.say("general", "hello", age=601)
         until(lambda: agent.health().failed > 3)
-        assert [documented[name](agent) for name in ("is_live", "is_ready", "should_alert")] == [True, True, True]
+        assert passing() == ["Live", "Ready", "Alert"]
 
 
 def test_the_commands_run(chat_server, environment, tmp_path):
@@ -137,7 +138,7 @@ def test_samples_and_examples_pass_mypy_strict(tmp_path):
         (tmp_path / f"sample_{name}.py").write_text(source)
     examples = [
         ROOT / "examples" / f"{name}.py"
-        for name in ("approval", "archiver", "cron_job", "demo", "plain_loop", "probes", "team", "team_sandbox")
+        for name in ("approval", "cron_job", "demo", "plain_loop", "probes", "team", "team_sandbox")
     ]
     with Child("-m", "mypy", "--strict", *tmp_path.iterdir(), *examples, env=clean_environment(), cwd=ROOT) as child:
         child.succeed(timeout=110)

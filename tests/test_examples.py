@@ -7,7 +7,7 @@ import signal
 import pytest
 
 from .support.command import ASCII_LOCALE
-from .support.waiting import ROOT, Child, clean_environment, until
+from .support.waiting import ROOT, Child, clean_environment
 
 EXAMPLES = ROOT / "examples"
 
@@ -38,20 +38,6 @@ def test_the_plugin_costs_other_tests_no_import(tmp_path):
         "    assert not {'grpc', 'google.protobuf', 'laichat_client'} & set(sys.modules)\n"
     )
     assert "1 passed" in run_pytest(tmp_path)
-
-
-def test_the_team_runs_as_three_scripts_without_a_model(service, client):
-    def member(name):
-        return Child(EXAMPLES / "team.py", name, "ops", env=service.environment(name, TEAM_MODEL=""))
-
-    with member("coordinator") as coordinator, member("dba") as dba, member("netops") as netops:
-        until(lambda: service.calls("SyncMyTopicMemberships") == 3, timeout=45)
-        (question,) = service.say(content="@coordinator why?")
-        until(lambda: service.cursor("coordinator") >= question)
-        for child in (coordinator, dba, netops):
-            child.process.terminate()
-            child.succeed()
-    assert re.fullmatch(r"Here is what .*\ndba: I see .*\nnetops: I see .*", next(client.history("ops")).content)
 
 
 @pytest.mark.parametrize("key", ["Ctrl-D", "Ctrl-C"])

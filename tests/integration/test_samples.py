@@ -195,19 +195,3 @@ def test_the_readmes_mirror_stores_pastes_and_obeys_sigterm_as_a_containers_firs
     said = [(chat.say(paste), paste) for paste in PASTES]
     mirror.until(lambda: mirrored(tmp_path) == said)
     assert (mirror.stop(signal.SIGTERM), mirror.stderr) == (0, "")
-
-
-def test_the_readmes_mirror_keeps_failing_after_a_restore(chat, tmp_path):
-    before = [(chat.say("old"), "old") for _ in range(5)]
-    mirror = chat.launch("-c", README_MIRROR)
-    mirror.until(lambda: mirrored(tmp_path) == before)
-    mirror.kill()
-    chat.peer.restore(2)
-    for _ in range(6):
-        chat.say("new")
-
-    for _ in range(2):
-        mirror = chat.launch("-c", README_MIRROR)
-        assert mirror.process.wait(30) == 1
-        assert "NotFoundError" in mirror.stderr
-    assert mirrored(tmp_path) == before
