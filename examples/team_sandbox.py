@@ -11,6 +11,7 @@ import threading
 import time
 from collections.abc import Iterable
 from contextlib import ExitStack, suppress
+from typing import IO
 
 from team import SPECIALISTS, build_coordinator, build_specialist
 
@@ -40,10 +41,16 @@ def show(output: Iterable[str]) -> None:
         print(line, end="", flush=True)
 
 
+def pass_on_typing(sandbox: IO[str]) -> None:
+    # Not through sys.stdin: Python aborts if another thread is still reading that at exit.
+    with open(sys.stdin.fileno(), encoding="utf-8", errors="replace", closefd=False) as keyboard:
+        for line in keyboard:
+            print(line, end="", file=sandbox, flush=True)
+
+
 def main() -> None:
-    for stream in (sys.stdin, sys.stdout):
-        if isinstance(stream, io.TextIOWrapper):  # Whatever the locale says, people type more than ASCII.
-            stream.reconfigure(encoding="utf-8", errors="replace")
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Whatever the locale says, people type more than ASCII.
+        sys.stdout.reconfigure(encoding="utf-8", errors="replace")
     command = [sys.executable, "-m", "laichat_client", "sandbox", f"--topic={TOPIC}"]
     command += [f"--agent={name}" for name in NAMES]
     # In a session of its own, the sandbox misses Ctrl-C, so the agents can stop before their server does.
@@ -57,6 +64,7 @@ def main() -> None:
     )
     assert sandbox.stdin and sandbox.stdout
     screen = threading.Thread(target=show, args=[sandbox.stdout], daemon=True)
+    typing = threading.Thread(target=pass_on_typing, args=[sandbox.stdin], daemon=True)
 
     with sandbox, ExitStack() as stack:  # The stack is undone from the last line up.
         clients = read_clients(sandbox.stdout)
@@ -69,8 +77,9 @@ def main() -> None:
         for name in SPECIALISTS:
             stack.enter_context(build_specialist(clients[name], TOPIC, name))
         coordinator = stack.enter_context(build_coordinator(clients["coordinator"], TOPIC))
-        for line in sys.stdin:
-            print(line, end="", file=sandbox.stdin, flush=True)
+        typing.start()
+        while typing.is_alive():  # Any thread may get Ctrl-C, and Python raises it only when this one wakes.
+            time.sleep(0.1)
         while not sys.stdin.isatty():  # Piped input ends before the answers come.
             time.sleep(0.5)
             if not coordinator.health().lag:
