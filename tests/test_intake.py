@@ -16,7 +16,8 @@ QUICK = Backoff(0.01, 0.02)
 
 
 @pytest.fixture
-def new_intake():
+def new_intake(monkeypatch):
+    monkeypatch.setattr(intake_module, "_MOST_AT_ONCE", 1)  # So that a test can look after each delivery.
     with ExitStack() as stack:
 
         def make(service, topics=("ops",), **options):
@@ -30,11 +31,11 @@ def new_intake():
 
 
 def take(intake, count):
-    return [in_thread(intake.take).result(15)[0] for _ in range(count)]
+    return [in_thread(intake.take).result(15)[0][0] for _ in range(count)]
 
 
 def age_on_arrival(intake):
-    d, arrived_at = in_thread(intake.take).result(15)
+    [(d, arrived_at)] = in_thread(intake.take).result(15)
     intake.mark(d)
     return d.message.age - (monotonic() - arrived_at)
 
@@ -54,7 +55,7 @@ def test_what_is_taken_and_marked_is_stored_at_close(service, new_intake):
     assert [intake.is_pending(first), intake.is_pending(second)] == [False, True]
     waiting = in_thread(intake.take)
     intake.stop()
-    assert waiting.result(5) is None and intake.is_stopped()
+    assert waiting.result(5) == [] and intake.is_stopped()
     assert intake.mark(second)
     intake.close(hurry=False)
     assert service.cursor() == said[-1] and not intake.mark(second)
@@ -87,7 +88,7 @@ def test_a_failure_that_follows_a_stop_is_not_raised(service, new_intake):
     intake.stop()
     service.client().subscribe("ops")
     until(lambda: intake.stats()["ops"].last_error)
-    assert intake.take() is None
+    assert intake.take() == []
 
 
 def test_the_position_of_a_new_topic_is_asked_for_by_the_thread_that_takes(service, new_intake, monkeypatch):
@@ -96,7 +97,7 @@ def test_the_position_of_a_new_topic_is_asked_for_by_the_thread_that_takes(servi
     intake = new_intake(service, ALL_TOPICS, after=lambda topic: threads.append(threading.current_thread()) or 0)
     dev = service.add_topic("dev")
     service.say(topic=dev)
-    d, _ = intake.take()
+    [(d, _)] = intake.take()
     assert d.topic.id == dev and intake.ready_topic_ids() == {service.topic_id, dev}
     assert threads == [threading.current_thread()] * 2
 
@@ -140,7 +141,7 @@ def test_a_topic_is_held_until_a_mark_or_a_reconnect(service, new_intake, monkey
     waiting = in_thread(intake.take)
     until(lambda: intake.stats()["ops"].queued == 2)
     intake.mark(old[1])
-    assert waiting.result(5)[0].message.sequence == said[3]
+    assert waiting.result(5)[0][0].message.sequence == said[3]
     assert not intake.is_flowing(old[0])
 
     reconnect(service, intake)
@@ -148,6 +149,16 @@ def test_a_topic_is_held_until_a_mark_or_a_reconnect(service, new_intake, monkey
     assert not intake.is_flowing(old[0])
     intake.mark(old[0])
     assert sequences(take(intake, 1)) == said[4:]
+
+
+def test_one_take_brings_what_is_waiting_up_to_the_bounds(service, new_intake, monkeypatch):
+    monkeypatch.setattr(intake_module, "_MOST_AT_ONCE", 4)
+    monkeypatch.setattr(intake_module, "MAX_UNMARKED", 6)
+    intake = new_intake(service)
+    said = service.say(10)
+    until(lambda: intake.stats()["ops"].queued == 10)
+    assert sequences([d for d, _ in intake.take()]) == said[:4]
+    assert sequences([d for d, _ in intake.take()]) == said[4:6]
 
 
 def test_a_topic_without_a_stream_is_not_flowing(service, new_intake):

@@ -199,7 +199,7 @@ class Runner:
     def _supervise(self, workers: Workers, directory: Directory) -> None:
         try:
             while taken := self._intake.take():
-                self._dispatch(workers, directory, *taken)
+                self._dispatch(workers, directory, taken)
             self.stop()
         except BaseException as failure:
             self._fail(failure)
@@ -208,16 +208,20 @@ class Runner:
         finally:
             self._finish()
 
-    def _dispatch(self, workers: Workers, directory: Directory, delivery: Delivery, arrived_at: float) -> None:
-        message = delivery.message
-        if self._handlers.needs_parents:
-            directory.remember(message)
-        if message.author_id == directory.author_id:
-            workers.pass_over(delivery)
-            return
-        key = line_key(delivery, self._settings.order_by, self._settings.workers)
-        generation = self._intake.generation(delivery)
-        workers.admit(Arrival(delivery, generation, arrived_at, monotonic(), key, directory.is_task(message)))
+    def _dispatch(self, workers: Workers, directory: Directory, taken: list[tuple[Delivery, float]]) -> None:
+        taken_at = monotonic()
+        arrivals = []
+        for delivery, arrived_at in taken:
+            message = delivery.message
+            if self._handlers.needs_parents:
+                directory.remember(message)
+            if message.author_id == directory.author_id:
+                workers.pass_over(delivery)
+                continue
+            key = line_key(delivery, self._settings.order_by, self._settings.workers)
+            generation = self._intake.generation(delivery)
+            arrivals.append(Arrival(delivery, generation, arrived_at, taken_at, key, directory.is_task(message)))
+        workers.admit(arrivals)
 
     def _drain(self, workers: Workers) -> None:
         # A HandlerError has been logged already, and run() raises the others soon enough.

@@ -10,6 +10,7 @@ import contextlib
 import contextvars
 import os
 import threading
+import time
 from collections.abc import Callable, Iterator
 
 from .._calls.attempt import Attempt
@@ -27,6 +28,7 @@ from .schedule import Arrival, Job, Schedule
 
 _POLL_INTERVAL_WITH_A_STREAM = 10.0
 _CANCEL_GRACE = 0.5
+_LOCK_POLL_INTERVAL = 0.001
 
 
 class Workers:
@@ -44,6 +46,7 @@ class Workers:
         self.failed = 0
         self._count = count
         self._lock = lock
+        self._marking = threading.RLock()  # So that the workers do not queue for the subscription's lock.
         self._service = service
         self._intake = intake
         self._attempts = attempts
@@ -66,10 +69,11 @@ class Workers:
         with self._lock:
             self._start_threads()
 
-    def admit(self, arrival: Arrival) -> None:
+    def admit(self, arrivals: list[Arrival]) -> None:
         with self._lock:
-            self._schedule.admit(arrival)
-            self._wake_askers(arrival.delivery.message)
+            for arrival in arrivals:
+                self._schedule.admit(arrival)
+                self._wake_askers(arrival.delivery.message)
             self._wake_a_thread()
 
     def pass_over(self, delivery: Delivery) -> None:
@@ -192,8 +196,9 @@ class Workers:
             if outcome.fatal:
                 self._fail(outcome.fatal)
             # Mark first and remove the job second, or a replay could find neither and run again.
-            mark_is_lost = outcome.retry_in is None and not self._intake.mark(job.delivery)
-            with self._lock:
+            with _once_free(self._marking):
+                mark_is_lost = outcome.retry_in is None and not self._intake.mark(job.delivery)
+            with _once_free(self._lock):
                 self._marks_lost += mark_is_lost
                 self._settle(job, attempt, outcome)
                 work = self._next_job()
@@ -227,3 +232,15 @@ class Workers:
         else:
             self._schedule.postpone(job, monotonic() + outcome.retry_in)
         self._changed.notify_all()
+
+
+def _once_free(lock: threading.RLock) -> threading.RLock:
+    """Return the lock when it is free, without having queued for it.
+
+    A thread that queues for a lock gets it before it has the GIL, so the others must queue in turn. Such a
+    convoy lasts as long as there is work, and costs eight quick workers a third of their speed.
+    """
+    while not lock.acquire(blocking=False):
+        time.sleep(_LOCK_POLL_INTERVAL)
+    lock.release()
+    return lock

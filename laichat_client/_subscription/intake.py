@@ -23,6 +23,8 @@ from .stats import SubscriptionStats
 
 MAX_UNMARKED = 5000
 """The most unmarked deliveries of one topic that an agent is given."""
+# Threads that take one lock for each message end up passing the GIL back and forth for each.
+_MOST_AT_ONCE = 100
 _OVERHEAD = 1000  # Bytes of Python objects for each delivery. They outweigh a small message.
 
 
@@ -61,22 +63,29 @@ class Intake:
         """
         open_engine(self._engine, topics, timeout=None)
 
-    def take(self) -> tuple[Delivery, float] | None:
-        """Block for the next delivery, and return it with the time at which it arrived.
+    def take(self) -> list[tuple[Delivery, float]]:
+        """Block for the next deliveries, and return each with the time at which it arrived.
 
-        That time is on the monotonic clock, and leaves out the wait that flow control has caused. It returns
-        ``None`` after a stop, and raises a terminal failure that came before any stop. It may run the
+        That time is on the monotonic clock, and leaves out the wait that flow control has caused. The list
+        is empty after a stop, and a terminal failure that came before any stop is raised. It may run the
         application's ``after=`` function.
         """
         engine = self._engine
-        while delivery := engine.get(None):
+        while first := engine.get(None):
             with engine.lock:
                 # Its stream may just have ended, or a late mark may have finished it.
-                if self.is_pending(delivery):
-                    return delivery, self._admit(delivery)
+                taken = [(first, self._admit(first))] if self.is_pending(first) else []
+                self._add_waiting(taken)
+            if taken:
+                return taken
         if engine.driver.stopped_by_failure:
             engine.raise_failure()
-        return None
+        return []
+
+    def _add_waiting(self, taken: list[tuple[Delivery, float]]) -> None:
+        inbox = self._engine.inbox
+        while len(taken) < _MOST_AT_ONCE and (delivery := inbox.take()):
+            taken.append((delivery, self._admit(delivery)))
 
     def mark(self, delivery: Delivery) -> bool:
         """Record a message as processed, and return whether that counted. Any delivery of the message will do."""
