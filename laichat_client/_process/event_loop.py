@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import asyncio
-import concurrent.futures
 import contextlib
 import os
+import queue
 import threading
 from collections.abc import Awaitable, Callable
 
@@ -100,22 +100,27 @@ class HandlerTask:
         self._loop = loop
         self._loop_has_ended = loop_has_ended
         self._task: asyncio.Task[BaseException | None] | None = None
-        self._error: concurrent.futures.Future[BaseException | None] = concurrent.futures.Future()
+        self._error: queue.SimpleQueue[BaseException | None] = queue.SimpleQueue()
         self._call_soon(self._begin)
 
     def wait(self) -> None:
         """Block until it has finished, and raise what it raised, or ``LoopEndedError``."""
-        while not concurrent.futures.wait([self._error], _CLOSED_CHECK_INTERVAL).done and not self._loop.is_closed():
-            pass  # A loop that is closed tells none of its tasks.
+        error = self._wait_for_error()
         if self._task is None and asyncio.iscoroutine(self._awaitable):
             self._awaitable.close()  # It never started, and Python would warn of that.
-        if not self._error.done():
-            raise LoopEndedError
-        if (error := self._error.result()) is not None:
+        if error is not None:
             raise error
 
     def cancel(self) -> None:
         self._call_soon(lambda: self._task and self._task.cancel())
+
+    def _wait_for_error(self) -> BaseException | None:
+        while True:
+            try:
+                return self._error.get(timeout=_CLOSED_CHECK_INTERVAL)
+            except queue.Empty:
+                if self._loop.is_closed() and self._error.empty():  # A closed loop tells none of its tasks.
+                    return LoopEndedError()
 
     def _call_soon(self, callback: Callable[[], object]) -> None:
         with contextlib.suppress(RuntimeError):  # The loop is closed, which wait() reports.
@@ -123,7 +128,7 @@ class HandlerTask:
 
     def _begin(self) -> None:
         if self._loop_has_ended():
-            self._error.set_result(LoopEndedError())
+            self._error.put(LoopEndedError())
             return
         self._task = self._loop.create_task(self._run())
         self._task.add_done_callback(self._report)
@@ -141,10 +146,10 @@ class HandlerTask:
 
     def _report(self, task: asyncio.Task[BaseException | None]) -> None:
         if not task.cancelled():
-            self._error.set_result(task.result())
+            self._error.put(task.result())
             return
         self._task = None  # It was cancelled before its first step.
-        self._error.set_result(LoopEndedError() if self._loop_has_ended() else asyncio.CancelledError())
+        self._error.put(LoopEndedError() if self._loop_has_ended() else asyncio.CancelledError())
 
 
 def _own_loop() -> asyncio.AbstractEventLoop:

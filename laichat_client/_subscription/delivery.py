@@ -205,7 +205,7 @@ class Delivery:
 
 
 class AsyncCalls:
-    """A delivery's calls as coroutines. Each runs on a thread of its own, and cancelling ends its waits and retries."""
+    """A delivery's calls as coroutines. Each has a thread to itself, and cancelling ends its waits and retries."""
 
     def __init__(self, delivery: Delivery) -> None:
         self._delivery = delivery

@@ -1,0 +1,46 @@
+"""The threads behind ``d.aio`` and the default executor of the SDK's event loop."""
+
+import threading
+
+from laichat_client._process import threads
+from laichat_client._process.threads import DaemonThreads
+
+from .support.waiting import Child, clean_environment, until
+
+
+def alive(name):
+    return [thread for thread in threading.enumerate() if thread.name == name]
+
+
+def test_no_call_waits_for_another_and_idle_threads_end():
+    executor = DaemonThreads("side-by-side")
+    everybody = threading.Barrier(50)
+    for _ in range(2):
+        calls = [executor.submit(everybody.wait, 15) for _ in range(50)]
+        assert sorted(call.result(15) for call in calls) == list(range(50))
+    until(lambda: not alive("side-by-side"))
+
+
+def test_a_call_is_not_lost_to_a_thread_that_is_ending(monkeypatch):
+    monkeypatch.setattr(threads, "_IDLE_THREAD_STAYS", 0.00002)
+    executor = DaemonThreads("ending")
+    for number in range(3000):
+        assert executor.submit(abs, -number).result(15) == number
+
+
+def test_a_forked_child_does_not_wait_for_its_parents_idle_thread():
+    program = """
+        import os, time
+        from laichat_client._process import threads
+        threads._IDLE_THREAD_STAYS = 60
+        executor = threads.DaemonThreads("forked")
+        executor.submit(int).result()
+        while not executor._idle[os.getpid()]:
+            time.sleep(0.001)
+        if os.fork() == 0:
+            print(executor.submit(abs, -7).result(15), flush=True)
+            os._exit(0)
+        os.wait()
+    """
+    with Child.running(program, env=clean_environment()) as child:
+        assert child.line() == "7"
