@@ -44,7 +44,7 @@ def test_closing_ends_a_call_in_flight_and_later_ones_as_an_outage(fake, opened,
 
 
 def test_an_interrupted_call_is_cancelled_and_not_left_to_its_deadline(fake, opened, list_topics, monkeypatch):
-    monkeypatch.setattr(connection, "_INTERRUPT_INTERVAL", 0.01)
+    monkeypatch.setattr(connection, "INTERRUPT_AFTER", 0.01)
     list_topics()
     stub = opened._stubs[rpc.ListTopics]
     futures = []

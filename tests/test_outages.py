@@ -177,14 +177,42 @@ def test_a_post_on_the_handlers_loop_does_not_hold_it_through_an_outage(fake):
         until(lambda: fake.cursor() >= question)
 
 
+def test_a_handlers_read_outlasts_a_server_that_has_turned_slow(fake):
+    agent = Agent(fake.client(), ["ops"])
+    contexts = []
+    agent.on_message()(lambda d: contexts.append(d.context()))
+    with agent:
+        fake.say(3)
+        until(lambda: len(contexts) == 3)
+        fake.delay("BatchGetParticipants", 1.0)
+        fake.say()
+        until(lambda: len(contexts) == 4)
+        assert agent.health().failed == 0
+    assert 4 <= fake.calls("BatchGetParticipants") <= 5
+
+
+def test_a_stop_ends_a_read_that_hangs_after_quick_ones(fake):
+    agent = Agent(fake.client(timeout=600), ["ops"], drain_timeout=None)
+    agent.on_message()(lambda d: d.context())
+    running = in_thread(agent.run)
+    until(lambda: agent.health().connected)
+    answered = fake.say(3)
+    until(lambda: fake.cursor() == answered[-1])
+    fake.delay("BatchGetParticipants", 600)
+    fake.say()
+    until(lambda: fake.calls("BatchGetParticipants") > 3)
+    agent.stop()
+    running.result(15)
+    assert fake.cursor() == answered[-1]
+
+
 def test_a_cancelled_reply_is_not_spared(fake):
     with fake.client(retry=QUICK, timeout=600).subscribe("ops") as sub:
         fake.say()
         (d,) = take(sub, 1)
         fake.fail("AgentPostMessage", "UNAVAILABLE", count=100_000)
-        before = set(threading.enumerate())
         pytest.raises(asyncio.TimeoutError, asyncio.run, asyncio.wait_for(d.aio.reply("late"), 0.1))
-        until(lambda: not [thread for thread in set(threading.enumerate()) - before if thread.name == "laichat-call"])
+        until(lambda: not [thread for thread in threading.enumerate() if thread.name == "laichat-call"])
 
 
 def test_lookups_for_routing_wait_out_no_outage_and_so_leave_a_worker_free(fake):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import logging
 from functools import partial
 from typing import Protocol
@@ -14,7 +13,7 @@ from .._proto import rpc
 from .._transport.backoff import longer_timeout
 from .._transport.connection import Connection
 from .._transport.scope import FOREVER, Scope
-from ..errors import DeadlineExceededError, NotFoundError, RpcError, UnavailableError
+from ..errors import DeadlineExceededError, NotFoundError, UnavailableError
 from .driver import Driver
 from .events import Backfilled, Open
 from .feed import Feed
@@ -23,8 +22,6 @@ from .frames import from_history
 log = logging.getLogger("laichat_client.subscription")
 
 _SMALLEST_PAGE = 64 << 10
-_QUICK_ANSWER = 0.1
-_QUICK_TIMEOUT = 1.0
 
 
 class Call(Protocol):
@@ -45,7 +42,6 @@ class Backfill:
         self._timeout = self._transport.timeout
         self._checked_for: Open | None = None
         self._check_is_slow = False
-        self._answers_are_quick = False
         self._id_at_start = ""  # The application gives only a sequence, so the first check notes that message's id.
         self._last_id = ""  # That of the message which the next page follows, if there is one.
 
@@ -131,30 +127,14 @@ class Backfill:
         return PositionError(f"the position {command.after} in {self._feed.topic.slug!r} {problem}; {cure}")
 
     def _call(self, command: Open, method: rpc.Method[rpc.Request, rpc.Response], request: rpc.Request) -> rpc.Response:
-        """Call on the shared connection, since HAProxy would hold the answer behind the unread stream."""
-        # The reader is inside the fork gate already. Only this check keeps it from dialling during a fork.
-        self._feed.require_current(command)
-        began = monotonic()
-        try:
-            # A call that can be interrupted takes a thread of gRPC's, which costs a backfill a sixth of its speed.
-            # While answers are quick, a short timeout does as well.
-            if self._answers_are_quick:
-                with contextlib.suppress(RpcError):
-                    deadline = began + min(_QUICK_TIMEOUT, self._timeout)
-                    return self._transport.attempt(method, request, deadline, reuse_token=command.reuse_token)
-            return self._call_with_retries(command, method, request)
-        finally:
-            self._answers_are_quick = monotonic() - began < _QUICK_ANSWER
+        """Call on the shared connection, since HAProxy would hold the answer behind the unread stream.
 
-    def _call_with_retries(
-        self, command: Open, method: rpc.Method[rpc.Request, rpc.Response], request: rpc.Request
-    ) -> rpc.Response:
-        """Wait out a short outage, since a new stream would hand out unmarked messages again, and could evict a rival.
-
-        A lasting one must end the stream, or the topic would still count as connected.
+        This waits out a short outage, since a new stream would hand out unmarked messages again, and could
+        evict a rival. A lasting one must end the stream, or the topic would still count as connected.
         """
         require_current = partial(self._feed.require_current, command)
         while True:
+            # The reader is inside the fork gate already. Only this check keeps it from dialling during a fork.
             require_current()
             scope = Scope(monotonic() + self._timeout, require_current, grace=FOREVER, reuse_token=command.reuse_token)
             try:

@@ -56,7 +56,7 @@ _CHANNEL_OPTIONS: dict[str, Any] = {
 }
 _ERROR_CLASSES = {error.code: error for error in RpcError.__subclasses__()}
 _CLOSED_HERE = "the connection was closed"
-_INTERRUPT_INTERVAL = 0.75  # A stop must end a wait within a second, but should spare a call that is merely slow.
+INTERRUPT_AFTER = 0.75  # A stop must end a wait within a second, but should spare a call that is merely slow.
 _DEADLINE_SLACK = 0.1  # gRPC's timer may fire a little before ours.
 
 
@@ -218,7 +218,7 @@ def _wait_for(future: grpc.Future[rpc.Response], interrupt: Callable[[], object]
     try:
         while True:
             with contextlib.suppress(grpc.FutureTimeoutError):
-                return future.result(_INTERRUPT_INTERVAL)
+                return future.result(INTERRUPT_AFTER)
             interrupt()
     finally:
         future.cancel()
