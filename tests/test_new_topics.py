@@ -1,5 +1,6 @@
 """Topics that ALL_TOPICS finds after it has started."""
 
+import sys
 import threading
 
 import pytest
@@ -99,3 +100,46 @@ def test_with_a_position_a_stop_amid_the_first_messages_needs_no_warning(service
         new_topic(service, 5)
         take(sub, 3)
     assert warnings_in(caplog) == []
+
+
+def test_a_stop_before_the_first_page_of_a_new_topic_is_warned_of(service, client, quick_discovery, caplog):
+    with client.subscribe_many(ALL_TOPICS) as sub:
+        service.fail("History", "UNAVAILABLE", count=10_000)
+        service.say(topic=service.add_topic("dev"))
+        until(lambda: "dev" in sub.stats() and sub.stats()["dev"].connected)
+    (warning,) = warnings_in(caplog)
+    assert "'dev', from sequence 1 on," in warning
+
+
+def test_a_stop_between_two_pages_names_no_last_sequence(service, client, quick_discovery, caplog):
+    with client.subscribe_many(ALL_TOPICS, max_queued=10) as sub:
+        _, said = new_topic(service, 1000)
+        sub.mark_processed(take(sub, 3))
+    (warning,) = warnings_in(caplog)
+    assert f"'dev', from sequence {said[2] + 1} on," in warning
+
+
+def test_a_loop_goes_on_when_another_thread_has_seen_to_the_new_topic(service, client):
+    """A trace function stands in for the other thread, just after this one has found the inbox halted."""
+    sub = client.subscribe_many(ALL_TOPICS, after=lambda topic: 0)
+    inbox = sub._engine.inbox
+    said = service.say()
+    until(lambda: sub.stats()["ops"].queued)
+    with inbox.lock:
+        inbox.pause()
+    has_looked = False
+
+    def resume_afterwards(frame, event, argument):
+        nonlocal has_looked
+        if inbox.lock._is_owned():
+            has_looked = True
+        elif has_looked:
+            inbox.resume()
+        return resume_afterwards
+
+    sys.settrace(resume_afterwards)
+    try:
+        delivery = next(sub)
+    finally:
+        sys.settrace(None)
+    assert sequences([delivery]) == said

@@ -76,7 +76,7 @@ class Backfill:
             # One hold of the lock for the page and the event, so that a flush sees both or neither.
             with self._driver.lock:
                 if frames or not page.has_more:
-                    feed.note_backfilled(after)
+                    feed.note_page()
                 inbox.put_page(feed, frames)
                 feed.require_current(command)
                 if not page.has_more:

@@ -128,8 +128,9 @@ class Feed:
             return []
         first, last = stranded
         slug = self.topic.slug
+        which = f"from sequence {first} on" if last is None else f"among sequences {first} to {last}"
         text = (
-            f"the unfinished messages of the new topic {slug!r}, among sequences {first} to {last}, will not be "
+            f"the unfinished messages of the new topic {slug!r}, {which}, will not be "
             "delivered again: they precede its first subscription, so the service has no cursor for them. "
             f"Read them with history({slug!r}, after={first - 1}); a subscription with after= does not have this gap."
         )
@@ -166,9 +167,10 @@ class Feed:
         self._report_marks()  # The stream may now acknowledge more.
         return sequence > self.ledger.seam
 
-    def note_backfilled(self, sequence: int) -> None:
+    def note_page(self) -> None:
+        """A backfill has brought a page, which replaces the messages of earlier streams."""
         if self._accepting:
-            self.ledger.note_backfilled(sequence)
+            self.ledger.expect_no_replay()
 
     def append(self, frame: bytes, now: float) -> bool:
         """Queue a frame, or return ``False`` if there is no room. A feed has one reader, so this needs no lock."""

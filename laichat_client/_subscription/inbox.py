@@ -118,9 +118,10 @@ class Inbox(queue.Queue[Any]):
                 if delivery := self.take():
                     return delivery
                 if not block or not self.wait(deadline):
+                    halted = self.halted  # Read under the lock, since another consumer may resume the inbox.
                     break
         # Not inside the with: on Python 3.10, Ctrl-C at that moment would keep the lock.
-        raise Halted if self.halted else queue.Empty
+        raise Halted if halted else queue.Empty
 
     def take(self) -> Delivery | None:
         """Return the next delivery if there is one now. The lock must be held."""

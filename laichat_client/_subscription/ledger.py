@@ -51,7 +51,7 @@ class Ledger:
         """The id of the last message handed out. If the server no longer has it, its database was restored."""
         self.borrowed_position = borrowed
         """The position only serves to read a new topic from its start, until the server's cursor takes over."""
-        self._last_backfilled = 0
+        self._backfilled_to: int | None = None  # Where the last complete backfill ended.
 
         self._always_remembered = remember or position is not None
         self.finished = Finished() if self._always_remembered else None
@@ -147,16 +147,17 @@ class Ledger:
             return self.newest, self.newest_id
         return self.position, self.position_id
 
-    def note_backfilled(self, sequence: int) -> None:
-        """Note how far a backfill has read."""
-        self._last_backfilled = sequence
-        self.expect_no_replay()
+    def end_backfill(self, sequence: int) -> None:
+        """Note that a backfill has reached the head, which becomes the seam."""
+        self._backfilled_to = sequence
+        self.start_stream(seam=sequence)
 
     def restart_backfill(self) -> None:
         """Read a new topic from its start again, after a restore. Its finished messages are skipped by their ids."""
         self.end()
         self.position = 0
         self.position_id = ""
+        self._backfilled_to = None
 
     def return_position(self, cursor: int) -> None:
         """Give up a borrowed position once the server's cursor is as good."""
@@ -165,12 +166,19 @@ class Ledger:
             self.position = None
             self.position_id = ""
 
-    def stranded(self) -> tuple[int, int] | None:
-        """After the last generation, return the range of unfinished messages that only a borrowed position had."""
-        if not self.borrowed_position or not self.awaiting_replay:
+    def stranded(self) -> tuple[int, int | None] | None:
+        """After the last generation, return the range of unfinished messages that only a borrowed position had.
+
+        Its end is ``None`` if no backfill has reached the head.
+        """
+        if not self.borrowed_position:
+            return None
+        last = self._backfilled_to
+        if last is None:
+            return (self.position or 0) + 1, None
+        if not self.awaiting_replay:
             return None
         first = min(self.awaiting_replay)
-        last = self._last_backfilled
         if self.last_subscription_id is not None:
             last = min(last, self.stored)
         return (first, last) if first <= last else None

@@ -208,7 +208,7 @@ class Machine:
             case Ready(number) if number == current:
                 self._on_ready()
             case Backfilled(number, up_to) if number == current and self.delivering:
-                self._ledger.start_stream(seam=up_to)
+                self._ledger.end_backfill(up_to)
                 self.stream.backfilling = False
                 self._ask_for_head()
             case StreamEnded(_, RpcError(code="ABORTED")):  # This counts even if we have just cancelled that stream.

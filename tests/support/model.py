@@ -411,7 +411,7 @@ class World:
         after = self.connection.command.after
         page = self.log_after(after)
         self.update(stage="read", page=page, backfilled=page[-1].sequence if page else after or -1)
-        self.feed.note_backfilled(max(self.connection.backfilled, 0))
+        self.feed.note_page()
         self.put()
 
     def read(self):
