@@ -1,6 +1,7 @@
 """Bad networks, bad servers, rivals and rotating tokens."""
 
 import logging
+import math
 import sys
 from contextlib import closing
 
@@ -73,6 +74,21 @@ def test_calls_recover_from_a_silent_connection(service, client):
     service.freeze()
     pytest.raises(DeadlineExceededError, client.list_topics, timeout=0.2)
     assert len(client.list_topics()) == 1
+
+
+@pytest.mark.parametrize("timeout", [3600, math.inf])
+def test_a_long_timeout_is_not_spent_on_a_silent_connection(service, timeout):
+    client = service.client(timeout=0.5)
+    client.get_topic("ops", timeout=15)
+    service.freeze()
+    post = in_thread(lambda: client.post_message("ops", "hello", timeout=timeout))
+    assert [post.result(15).message] == list(client.history("ops", timeout=15))
+
+
+def test_a_slow_call_gets_all_of_an_ordinary_timeout_for_one_try(service):
+    service.delay("ListTopics", 0.5)
+    assert len(service.client(timeout=0.1).list_topics(timeout=60)) == 1
+    assert service.calls("ListTopics") == 1
 
 
 def test_a_call_that_times_out_breaks_no_other(service, client):

@@ -11,7 +11,7 @@ from . import checks
 if TYPE_CHECKING:
     from tenacity import Retrying
 
-_LONGEST_TIMEOUT = 640.0  # Enough for 64 MiB at 100 KB/s.
+LONGEST_TRY = 640.0  # Enough for 64 MiB at 100 KB/s.
 
 
 @dataclass(frozen=True)
@@ -57,4 +57,4 @@ def require_backoff(name: str, value: Backoff) -> Backoff:
 
 def longer_timeout(timeout: float) -> float:
     """Return the timeout for the try after one that timed out. A large message on a slow link needs more."""
-    return max(min(2 * timeout, _LONGEST_TIMEOUT), timeout)
+    return max(min(2 * timeout, LONGEST_TRY), timeout)

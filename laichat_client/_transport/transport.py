@@ -16,7 +16,7 @@ from . import checks
 from .backoff import Backoff, longer_timeout
 from .connection import INTERRUPT_AFTER, Endpoint
 from .pool import Pool, client_closed
-from .scope import FOREVER, Interrupt, Scope, sleep_until
+from .scope import Interrupt, Scope, sleep_until
 from .status import ErrorKind, RetryPolicy, classify, failed_to_connect
 
 log = logging.getLogger("laichat_client.client")
@@ -50,7 +50,7 @@ class Transport:
     def call(self, method: rpc.Method[rpc.Request, rpc.Response], request: rpc.Request, scope: Scope) -> rpc.Response:
         """Call until it succeeds, fails for good or is ended by its scope. Every call is safe to repeat."""
         self.require_open()
-        deadline = min(scope.deadline, monotonic() + self.timeout) if scope.patient else scope.deadline
+        deadline = scope.end_of_try(self.timeout)
         # The first try is made here, because entering tenacity costs a tenth of a whole call.
         try:
             if scope.interrupt and not scope.spare:
@@ -137,7 +137,7 @@ class _Retries(Generic[rpc.Request, rpc.Response]):
         self._scope = scope
         self._first_error = first_error
         self._policy = transport.retry_policy()
-        self._timeout = transport.timeout if scope.patient else FOREVER
+        self._timeout = transport.timeout
         self._began = monotonic()
         self._warn_at = self._began + _FIRST_WARNING_AFTER
         self._ambiguous_since: float | None = None
@@ -170,7 +170,7 @@ class _Retries(Generic[rpc.Request, rpc.Response]):
 
     def _try(self, method: rpc.Method[Any, Any], request: Any) -> Any:
         scope = self._scope
-        deadline = min(scope.deadline, monotonic() + self._timeout)
+        deadline = scope.end_of_try(self._timeout)
         interrupt = self._interrupt if scope.interrupt else None
         return self._transport.attempt(method, request, deadline, interrupt, scope.reuse_token)
 
@@ -212,12 +212,12 @@ class _Retries(Generic[rpc.Request, rpc.Response]):
     def _note_outage(self, error: ChatError) -> bool:
         """Return whether there is time for another try."""
         self._ambiguous_since = None  # An outage explains the errors around it.
-        if isinstance(error, DeadlineExceededError) and self._scope.patient:
+        if isinstance(error, DeadlineExceededError):
             self._timeout = longer_timeout(self._timeout)
         if not self._outage or not isinstance(error, DeadlineExceededError):
             self._outage = error
         now = monotonic()
-        if self._scope.deadline == FOREVER and now >= self._warn_at:  # Nobody will ever see this error raised.
+        if self._scope.outlasts_a_try(now) and now >= self._warn_at:  # Nobody will see this error for long.
             self._warn_at = now + _WARNING_INTERVAL
             log.warning("still retrying %s after %.0f s: %s", self._method.name, now - self._began, error)
         return self._has_time()
