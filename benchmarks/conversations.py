@@ -58,9 +58,13 @@ def context(stage):
     def in_a_handler():
         rates = []
 
+        def repeat(d):
+            for _ in range(count):
+                d.context()
+
         def work(d):
             if d.message == message:
-                rates.append(per_second(count, lambda: [d.context() for _ in range(count)]))
+                rates.append(per_second(count, partial(repeat, d)))
 
         stage.peer.rewind(AGENT, topic)
         run_agent(client, Backlog(topic, 100, message.sequence), work)

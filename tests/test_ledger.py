@@ -200,7 +200,7 @@ def test_late_marks_of_different_messages_leave_the_default_alone():
 
 def test_a_borrowed_position_remembers_its_marks_until_the_cursor_takes_over():
     ledger = delivered(5, 6, 7, marked=[5, 6], position=0, borrowed=True)
-    ledger.forget_settled()
+    ledger.forget_past_messages()
     ledger.restart_backfill()
     assert receive(reconnect(ledger), 5, 6, 7) == [7]
     ledger.mark(7)

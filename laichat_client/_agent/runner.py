@@ -73,7 +73,7 @@ class Settings:
     join: bool
 
 
-class Phase(enum.Enum):
+class Lifecycle(enum.Enum):
     STARTING = enum.auto()
     RUNNING = enum.auto()
     """It lasts until the handlers are drained and the marks are flushed."""
@@ -84,7 +84,7 @@ class Runner:
     def __init__(
         self, service: Service, handlers: Handlers, settings: Settings, loop: HandlerLoop, *, in_background: bool
     ) -> None:
-        self.phase = Phase.STARTING
+        self.phase = Lifecycle.STARTING
         self._service = service
         self._handlers = handlers
         self._settings = settings
@@ -131,9 +131,9 @@ class Runner:
         """Block until the run has ended, and raise what ended it."""
         try:
             with self._lock:
-                self._changed.wait_until(lambda: self.phase is Phase.FINISHED or self._hurrying)
+                self._changed.wait_until(lambda: self.phase is Lifecycle.FINISHED or self._hurrying)
         finally:
-            if self.phase is not Phase.FINISHED:  # The dispatcher may be held up, by a slow flush for one.
+            if self.phase is not Lifecycle.FINISHED:  # The dispatcher may be held up, by a slow flush for one.
                 self.stop(hurry=True)
                 self._finish()
         if self._failure is not None:
@@ -146,9 +146,9 @@ class Runner:
         topics = self.stats().values()
         workers = self._workers
         working_times = workers.working_times() if workers else []
-        is_taking_messages = self.phase is Phase.RUNNING and not self.is_stopping()
+        is_taking_messages = self.phase is Lifecycle.RUNNING and not self.is_stopping()
         return AgentHealth(
-            running=self.phase is not Phase.FINISHED,
+            running=self.phase is not Lifecycle.FINISHED,
             connected=is_taking_messages and all(topic.connected for topic in topics),
             busy=len(working_times),
             longest_handler=max(working_times, default=0.0),
@@ -167,7 +167,7 @@ class Runner:
         attempts = Attempts(self._handlers, settings.failures, service, self._intake, directory, self._loop)
         workers = Workers(settings.workers, self._lock, service, self._intake, attempts, self._loop, self._fail)
         self._workers = workers
-        self.phase = Phase.RUNNING
+        self.phase = Lifecycle.RUNNING
         workers.start()
         if settings.join and settings.topics is ALL_TOPICS:
             _start_thread("joiner", lambda: self._join_new_topics(joined))
@@ -191,7 +191,7 @@ class Runner:
             self._intake.close(self._hurrying)
         finally:
             with self._lock:
-                self.phase = Phase.FINISHED
+                self.phase = Lifecycle.FINISHED
                 self._changed.notify_all()
 
     # The dispatcher thread

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from .runner import Phase, Runner
+from .runner import Lifecycle, Runner
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
@@ -36,7 +36,7 @@ class _SignalHandler:
         self._signalled = True
         for runner in list(self.runners):
             runner.stop(hurry=hurry)
-            if self._interrupts_start and runner.phase is Phase.STARTING:
+            if self._interrupts_start and runner.phase is Lifecycle.STARTING:
                 raise _StoppedWhileStarting
 
     def install(self, number: int) -> None:

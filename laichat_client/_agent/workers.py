@@ -200,7 +200,7 @@ class Workers:
                 mark_is_lost = outcome.retry_in is None and not self._intake.mark(job.delivery)
             with _once_free(self._lock):
                 self._marks_lost += mark_is_lost
-                self._settle(job, attempt, outcome)
+                self._record_outcome(job, attempt, outcome)
                 work = self._next_job()
 
     def _next_job(self) -> tuple[Job, Attempt] | None:
@@ -222,7 +222,7 @@ class Workers:
             self._idle_threads -= 1
         return None
 
-    def _settle(self, job: Job, attempt: Attempt, outcome: Outcome) -> None:
+    def _record_outcome(self, job: Job, attempt: Attempt, outcome: Outcome) -> None:
         del self._at_work[attempt]
         attempt.end()
         self.failed += outcome.failed

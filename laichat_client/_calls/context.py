@@ -26,13 +26,18 @@ def reply_chain(service: Service, message: Message, scope: Scope) -> list[Messag
 def with_authors(service: Service, message: Message, recent: int, scope: Scope) -> list[tuple[Message, Participant]]:
     """Return what a model needs to answer the message, with the message itself last."""
     later, earlier, pages = _neighbours(service, message, recent, scope)
-    conversation = [one for one in earlier if one.root_message_id == message.root_message_id]
-    wanted = [*earlier[:recent], *conversation[:recent], *_ancestors(service, message, scope, earlier, pages)]
-    messages = sorted({one.id: one for one in wanted}.values(), key=lambda one: one.sequence)
+    wanted = earlier[:recent]
+    if message.reply_to_message_id:
+        root_id = message.root_message_id
+        wanted += [one for one in earlier if one.root_message_id == root_id][:recent]
+        wanted += _ancestors(service, message, scope, earlier, pages)
+    by_sequence = {one.sequence: one for one in wanted}
+    messages = [by_sequence[sequence] for sequence in sorted(by_sequence)]
     messages += _own_replies(service, message, messages, later, scope)
     messages.append(message)
-    authors = service.participants([one.author_id for one in messages if one.author_id], scope)
-    return [(one, authors.get(one.author_id) or _stub(one)) for one in messages]
+    author_ids = [one.author_id for one in messages]
+    authors = service.participants(list(filter(None, author_ids)), scope)
+    return [(one, authors.get(author_id) or _stub(one)) for one, author_id in zip(messages, author_ids, strict=True)]
 
 
 def _neighbours(
@@ -43,22 +48,24 @@ def _neighbours(
     The topic's newest page usually holds both. It also holds the answers of an agent that is behind.
     """
     is_reply = message.reply_to_message_id is not None
+    position = message.sequence
     later: list[Message] = []
     earlier: list[Message] = []
     has_root = not is_reply
 
     def take(one: Message) -> bool:
         nonlocal has_root
-        if one.sequence != message.sequence:
-            (later if one.sequence > message.sequence else earlier).append(one)
+        sequence = one.sequence
+        if sequence != position:
+            (later if sequence > position else earlier).append(one)
         has_root = has_root or one.id == message.root_message_id
-        return has_root and len(earlier) >= recent and one.sequence <= message.sequence
+        return has_root and len(earlier) >= recent and sequence <= position
 
     def take_later(one: Message) -> bool:
-        return one.sequence <= message.sequence or take(one)
+        return one.sequence <= position or take(one)
 
     def oldest() -> int:
-        return earlier[-1].sequence if earlier else message.sequence
+        return earlier[-1].sequence if earlier else position
 
     size = _WINDOW if is_reply else min(recent + _ROOM_FOR_LATER, _WINDOW)
     works = _read_ahead(service, message.topic_id, MAX_SEQUENCE, size, scope, take)
@@ -119,6 +126,8 @@ def _own_replies(
     service: Service, message: Message, context: list[Message], later: list[Message], scope: Scope
 ) -> list[Message]:
     """Return this agent's answers to the context that came after the message, so that a follow-up sees them."""
+    if not later:
+        return []
     parents = {one.id for one in context}
     if message.reply_depth >= MAX_REPLY_DEPTH:
         parents.discard(message.reply_to_message_id or "")  # The answers to the message itself stand there.

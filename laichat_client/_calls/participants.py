@@ -17,7 +17,8 @@ def look_up(
 ) -> dict[str, Participant]:
     """Return the participants that exist, in the order of ``ids``."""
     found: dict[str, pb.Participant] = {}
-    pending = list(dict.fromkeys(ids))
+    ids = list(dict.fromkeys(ids))
+    pending = ids.copy()
     size = _BATCH_SIZE
     whole_up_to = 1  # The server is known to answer batches of this size in full.
     while pending:

@@ -17,7 +17,7 @@ from .._transport.text import printable
 from ..errors import ChatError, RpcError
 from ..models import Message, Topic
 from . import transcript
-from .terminal import Progress, local_time, note, write, write_table
+from .terminal import StatusLine, local_time, note, write, write_table
 
 _DEFAULT_LIMIT = 20
 _POLL_INTERVAL = 0.5
@@ -69,7 +69,7 @@ def history(options: Namespace) -> None:
         else:
             messages = _latest(client, options.topic, _DEFAULT_LIMIT if options.limit is None else options.limit)
         show = transcript.writer(client, as_json="json" in options)
-        progress = Progress()
+        progress = StatusLine()
         for batch in transcript.batches(messages):
             show(batch)
             progress.add(len(batch))

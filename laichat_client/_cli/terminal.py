@@ -87,7 +87,7 @@ def write_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     write([paint(lines[0], BOLD, uses_colour()), *lines[1:]])
 
 
-class Progress:
+class StatusLine:
     """Counts messages on stderr once an export to a file has turned out to be long."""
 
     def __init__(self) -> None:

@@ -226,7 +226,7 @@ def _after_in_child() -> None:
         remove_stream_owner(owner)
 
 
-def _let_grpc_settle() -> None:
+def _wait_for_grpc_threads() -> None:
     if grpc_core.is_started():
         wait_for_sleeping_threads()
 
@@ -240,7 +240,7 @@ def _register_hooks() -> None:
     # hook is registered twice. The second run has nothing to do unless the first was interrupted.
     for _ in range(2):
         os.register_at_fork(before=_before, after_in_parent=_after_in_parent, after_in_child=_after_in_child)
-    os.register_at_fork(after_in_child=_let_grpc_settle)
+    os.register_at_fork(after_in_child=_wait_for_grpc_threads)
 
 
 if hasattr(os, "register_at_fork"):  # Windows cannot fork.

@@ -85,7 +85,7 @@ class Acks:
 
     def on_deadline(self) -> bool:
         """Return whether to send an ACK now."""
-        self._ledger.forget_settled()
+        self._ledger.forget_past_messages()
         # Without a failure to repeat, this timer only looks for marks, and there may be none.
         was_only_looking = self._look_at > 0 and not self.failures
         self._look_at = 0.0

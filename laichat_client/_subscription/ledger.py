@@ -288,9 +288,9 @@ class Ledger:
         self.stored = sequence
         if sequence >= self.unconfirmed_ack:
             self.unconfirmed_ack = 0
-        self.forget_settled()
+        self.forget_past_messages()
 
-    def forget_settled(self) -> None:
+    def forget_past_messages(self) -> None:
         """Drop what is remembered about messages that will not come again."""
         if self._lost_marks:
             self._lost_marks = {key: value for key, value in self._lost_marks.items() if key > self.stored}
