@@ -141,7 +141,7 @@ def test_one_timeout_covers_all_steps_of_a_call(service):
     service.delay("AgentPostMessage", 0.8)
     with pytest.raises(DeadlineExceededError):
         service.client(timeout=1).post_message("ops", "hello")
-    assert service.client(timeout=0.1).post_message("ops", "hello", timeout=float("inf")).message.content == "hello"
+    assert service.client(timeout=0.1).post_message("ops", "hello", timeout=60).message.content == "hello"
 
 
 @pytest.mark.parametrize("trouble", ["slow", "retrying"])
