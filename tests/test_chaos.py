@@ -149,6 +149,8 @@ class Chaos:
         self.fail_an_ack(self.dice.choice(ENDINGS[2:]), after_commit=True)
 
     def reject_ack(self):
+        # A lost reply that is left over would store the marks, and pass this rejection on to the next round.
+        self.service.heal("Acknowledge")
         self.fail_an_ack("FAILED_PRECONDITION")
         # The rejection may have hit an ACK of a stream that had ended already.
         until(lambda: self.have_reconnected(self.generations(), any) or self.all_stored())
