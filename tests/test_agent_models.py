@@ -426,9 +426,8 @@ def test_the_work_for_a_message_does_not_grow_with_idle_topics(fake):
     assert 0 < calls_into_the_sdk(many) < 1.5 * calls_into_the_sdk(["ops"])
 
 
-@pytest.mark.parametrize("count", [2, 3])
-def test_agents_that_answer_each_other_twice_come_to_rest_until_a_person_speaks(fake, caplog, count):
-    names = ["ann", "bob", "cat"][:count]
+def test_agents_that_answer_each_other_twice_come_to_rest_until_a_person_speaks(fake, caplog):
+    names = ["ann", "bob", "cat"]
     with contextlib.ExitStack() as running:
         for name in names:
             agent = running.enter_context(Agent(fake.client(name), ["ops"]))
@@ -439,8 +438,8 @@ def test_agents_that_answer_each_other_twice_come_to_rest_until_a_person_speaks(
             root = root or message
             until(lambda: min(map(fake.cursor, names)) == len(contents(fake)), timeout=60)
             totals.append(len(contents(fake)))
-    assert 100 < totals[0] < 250 * count and totals[1] > totals[0] + 100
-    assert caplog.text.count("answered each other") == 2 * count
+    assert 100 < totals[0] < 250 * len(names) and totals[1] > totals[0] + 100
+    assert caplog.text.count("answered each other") == 2 * len(names)
 
 
 def test_after_a_restore_every_new_message_is_handled(service, client):

@@ -29,9 +29,10 @@ QUICK = {
     "takeover and stop": {"backlog": 1, "posts": 1, "events": ("takeover", "stop")},
     "takeover, fork and stop": {"backlog": 1, "events": ("takeover", "fork", "stop")},
     "fork with a full inbox": {"room": 1, "events": ("fork",)},
-    "restore": {"events": ("restore",)},
+    "restore": {"backlog": 1, "events": ("restore",)},
 }
 DEEP = {
+    "restore, two messages": {"events": ("restore",)},
     "two faults": {"faults": 2},
     "three messages, a fault and a full inbox": {"backlog": 3, "room": 1, "faults": 1},
     "takeover and a fault, two messages": {"faults": 1, "events": ("takeover",)},

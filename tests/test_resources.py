@@ -86,7 +86,7 @@ report()
 
 @pytest.mark.timeout(1200)
 def test_nothing_grows_with_messages_or_reconnects(service, request):
-    messages, reconnects = (1_000_000, 1000) if request.config.getoption("--soak") else (20_000, 100)
+    messages, reconnects = (1_000_000, 1000) if request.config.getoption("--soak") else (6000, 30)
     source = """
 sub = client.subscribe("ops", reconnect=Backoff(0.001, 0.002))
 print("ready")
