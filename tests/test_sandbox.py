@@ -10,7 +10,7 @@ import termios
 
 import pytest
 
-from laichat_client import Agent, Client
+from laichat_client import ALL_TOPICS, Agent, Client
 from laichat_client._cli.sandbox_server import SandboxServer
 from laichat_client.testing import FakeChatServer
 
@@ -103,6 +103,29 @@ def test_the_person_at_the_keyboard_can_speak_as_another():
     shown, errors = chat("restart?\n:as  Bob Ray \n:reply 1 yes\n:as\nstill me\n:as You\nback\n")
     assert shown == ["#1 You: restart?", "#2 Bob Ray (reply to #1): yes", "#3 Bob Ray: still me", "#4 You: back"]
     assert errors == "laichat: the name after :as is empty\n"
+
+
+def test_the_person_at_the_keyboard_can_create_a_topic():
+    shown, errors = chat(":topic\n:topic two words\n:topic ops\nfirst\n:topic general\n:topic ops\n:reply 1 second\n")
+    assert shown == ["#1 You: first", "#2 You (reply to #1): second"]
+    refusal = "laichat: the topics are general; a new one needs a slug of one word"
+    assert errors.splitlines() == [refusal, refusal, "laichat: created the topic ops"]
+
+
+def test_a_running_mirror_gets_a_created_topic_from_its_first_message():
+    with sandbox() as child, Client(*settings(child)) as client, client.subscribe_many(ALL_TOPICS, after=0) as sub:
+        child.tell(":topic ops\nfirst")
+        d = sub.get(timeout=30)
+        assert (d.topic.slug, d.message.content) == ("ops", "first")
+
+
+def test_verify_passes_on_a_created_topic_that_holds_a_message():
+    with sandbox() as child:
+        address, token = settings(child)
+        child.tell(":topic scratch\nhello")
+        assert child.line() == "-- scratch --"
+        status, out, _ = run(clean_environment(LAICHAT_ADDRESS=address, LAICHAT_TOKEN=token), "verify", "scratch")
+    assert status == 0, out
 
 
 def test_the_sandbox_is_utf_8_in_an_ascii_locale():

@@ -89,7 +89,9 @@ def _latest(client: Client, topic: str, limit: int) -> Iterator[Message]:
 def tail(options: Namespace) -> None:
     """follow a topic's new messages, without disturbing its subscriber"""
     with connect(options) as client:
-        live = transcript.LiveTranscript(client, options.topic, transcript.writer(client, as_json="json" in options))
+        head = max((message.sequence for message in client.history(options.topic, limit=1)), default=0)
+        show = transcript.writer(client, as_json="json" in options)
+        live = transcript.LiveTranscript(client, options.topic, show, after=head)
         policy = service_of(client).transport.retry_policy()
         failing = False
         if sys.stderr.isatty():

@@ -14,7 +14,7 @@ from .._client import Client
 from .._transport import checks
 from .._transport.text import printable, trimmed
 from ..errors import ChatError, ClosedError
-from ..models import Message
+from ..models import Message, Topic
 from .commands import find_message
 from .sandbox_server import SandboxServer
 from .terminal import exit_on_sigterm, note, write
@@ -22,7 +22,7 @@ from .transcript import LiveTranscript, Transcript
 
 _POLL_INTERVAL = 0.1
 _LAST_ROUND_AFTER_A_SIGNAL = 1.0  # The screen may be stuck, as on a full pipe, and must not hold up the exit.
-_COMMANDS = ":reply N TEXT answers message N, :topic SLUG changes the topic, :as NAME changes who you are"
+_COMMANDS = ":reply N TEXT answers message N, :topic SLUG opens or creates a topic, :as NAME changes who you are"
 # Any of these, left over from work with the real service, would clash with the sandbox's two variables.
 _CLASHING_VARIABLES = ("LAICHAT_TOKEN_FILE", "LAICHAT_CA_FILE", "LAICHAT_CERT_FILE", "LAICHAT_KEY_FILE")
 
@@ -39,7 +39,7 @@ def sandbox(options: Namespace) -> None:
     with SandboxServer(options.port, slugs, agents) as server:
         # A client each: Ctrl-C inside a call can leave its channel locked for every other thread.
         keyboard = _Keyboard(server, server.client("sandbox"), slugs, name)
-        screen = _Screen(server.client("sandbox"), slugs)
+        screen = _Screen(server.client("sandbox"), slugs[0])
         write(_instructions(server, agents, slugs))
         done = threading.Event()
         watcher = threading.Thread(target=screen.watch, args=[done], daemon=True)
@@ -115,9 +115,7 @@ class _Keyboard:
     def _obey(self, line: str) -> None:
         command, rest = _first_word(line)
         if command == ":topic":
-            if rest not in self._topics:
-                raise ValueError(f"the topics are {', '.join(self._topics)}")
-            self._topic = self._topics[rest]
+            self._topic = self._topics.get(rest) or self._create_topic(rest)
         elif command == ":as":
             self._name = checks.text("the name after :as", rest)
         elif command == ":reply":
@@ -131,6 +129,14 @@ class _Keyboard:
         else:
             self._server.say(self._topic, line, author=self._name)
 
+    def _create_topic(self, slug: str) -> Topic:
+        """As on the real service, no agent has a cursor in the new topic or is on its roster."""
+        if not re.fullmatch(r"[\w-]+", slug):
+            raise ValueError(f"the topics are {', '.join(self._topics)}; a new one needs a slug of one word")
+        self._topics[slug] = self._server.add_topic(slug)
+        note(f"created the topic {slug}")  # The slug may be a typing mistake.
+        return self._topics[slug]
+
 
 def _first_word(text: str) -> tuple[str, str]:
     """Return the first word and the rest."""
@@ -141,18 +147,23 @@ def _first_word(text: str) -> tuple[str, str]:
 class _Screen:
     """Shows the messages of all topics."""
 
-    def __init__(self, client: Client, slugs: list[str]) -> None:
+    def __init__(self, client: Client, first_slug: str) -> None:
         self._client = client
-        self._shown_topic = slugs[0]
-        self._transcripts = [LiveTranscript(client, slug, self._printer_for(slug)) for slug in slugs]
+        self._shown_topic = first_slug
+        self._transcripts: dict[str, LiveTranscript] = {}
 
     def watch(self, done: threading.Event) -> None:
         last_round = False  # One more after the input has ended, so that its last lines show too.
         with contextlib.suppress(BrokenPipeError, ClosedError):
             while not last_round:
                 last_round = done.wait(_POLL_INTERVAL)
-                for transcript in self._transcripts:
-                    transcript.update()
+                for topic in self._client.list_topics():
+                    self._update(topic)
+
+    def _update(self, topic: Topic) -> None:
+        if topic.id not in self._transcripts:
+            self._transcripts[topic.id] = LiveTranscript(self._client, topic.id, self._printer_for(topic.slug), after=0)
+        self._transcripts[topic.id].update()
 
     def _printer_for(self, slug: str) -> Callable[[list[Message]], None]:
         def show(batch: list[Message]) -> None:

@@ -43,11 +43,10 @@ def writer(client: Client, *, as_json: bool) -> Callable[[list[Message]], None]:
 
 
 class LiveTranscript:
-    """Shows the messages that are posted to a topic from now on."""
+    """Shows the messages that are posted to a topic after a sequence."""
 
-    def __init__(self, client: Client, topic: str, show: Callable[[list[Message]], None]) -> None:
-        head = max((message.sequence for message in client.history(topic, limit=1)), default=0)
-        self._follower = Follower(lambda after: client.history(topic, after=after), head)
+    def __init__(self, client: Client, topic: str, show: Callable[[list[Message]], None], *, after: int) -> None:
+        self._follower = Follower(lambda sequence: client.history(topic, after=sequence), after)
         self._show = show
         self._unshown: list[Message] = []
 
