@@ -64,6 +64,7 @@ def build_agent(
 
         # The server stores one reply to the proposal, whoever tries, so the first decision wins. The nonce shows
         # whether it is this run's. `duplicated` cannot: a lost response sets it for the winner too.
+        # For a later decision, the SDK warns that its text was dropped. That is expected.
         approved = DECISION.findall(answer.content)[0].lower() == "yes"
         claim = f"Restarting {host} (run {uuid.uuid4().hex})." if approved else f"Leaving {host} alone."
         stored = client.reply(proposal, claim).message.content
