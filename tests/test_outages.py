@@ -185,10 +185,21 @@ def test_a_handlers_read_outlasts_a_server_that_has_turned_slow(fake):
         fake.say(3)
         until(lambda: len(contexts) == 3)
         fake.delay("BatchGetParticipants", 1.0)
-        fake.say()
-        until(lambda: len(contexts) == 4)
+        fake.say(2)
+        until(lambda: len(contexts) == 5)
         assert agent.health().failed == 0
-    assert 4 <= fake.calls("BatchGetParticipants") <= 5
+    assert 5 <= fake.calls("BatchGetParticipants") <= 6  # Only the first slow read is made twice.
+
+
+def test_a_slow_read_after_quick_ones_has_all_of_a_short_timeout(fake):
+    with fake.client(timeout=1.7).subscribe("ops") as sub:
+        fake.say()
+        (d,) = take(sub, 1)
+        for _ in range(3):
+            asyncio.run(d.aio.context())
+        fake.delay("BatchGetParticipants", 1.0)
+        assert asyncio.run(d.aio.context())[-1][0] == d.message
+    assert fake.calls("BatchGetParticipants") == 4
 
 
 def test_a_stop_ends_a_read_that_hangs_after_quick_ones(fake):

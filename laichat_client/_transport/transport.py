@@ -23,6 +23,7 @@ log = logging.getLogger("laichat_client.client")
 
 _LAST_TRY = 0.05  # A pause ends this long before the deadline, to leave time for one more try.
 _QUICK_ANSWER = 0.1
+_ROOM_FOR_A_PLAIN_TRY = 5 * INTERRUPT_AFTER  # If that try is wasted, a slow answer still gets most of the timeout.
 _FIRST_WARNING_AFTER = 10.0
 _WARNING_INTERVAL = 60.0
 
@@ -88,7 +89,7 @@ class Transport:
         """
         began = monotonic()
         try:
-            if method in self._quick_methods and began + INTERRUPT_AFTER < deadline:
+            if method in self._quick_methods and deadline - began > _ROOM_FOR_A_PLAIN_TRY:
                 with contextlib.suppress(DeadlineExceededError):
                     return self.attempt(method, request, began + INTERRUPT_AFTER, None, scope.reuse_token)
                 scope.check()
