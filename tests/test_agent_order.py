@@ -36,6 +36,24 @@ def test_a_key_of_none_waits_for_no_other_message_but_needs_a_worker(fake):
         fake.server.wait_until_processed("bot", last)
 
 
+def test_a_stop_does_not_wait_for_the_keys_of_a_backlog(fake):
+    keyed = []
+
+    def order_by(d):
+        keyed.append(d.message.sequence)
+        if len(keyed) == 1:
+            said.extend(fake.say(10))
+            until(lambda: agent.stats()["ops"].queued == 10)
+        else:
+            agent.stop()
+
+    said = fake.backlog(1)
+    agent = Agent(fake.client(), ["ops"], order_by=order_by)
+    agent.on_message()(lambda d: None)
+    agent.run()
+    assert keyed == said[:2] and fake.cursor() < said[1]
+
+
 @pytest.mark.parametrize("order_by", [lambda d: 1 / 0, lambda d: []], ids=["raises", "unhashable"])
 def test_an_order_by_that_fails_is_logged_and_the_conversation_is_the_key(fake, caplog, order_by):
     agent = Agent(fake.client(), ["ops"], workers=4, order_by=order_by)

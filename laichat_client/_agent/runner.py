@@ -212,6 +212,8 @@ class Runner:
         taken_at = monotonic()
         arrivals = []
         for delivery, arrived_at in taken:
+            if self._intake.is_stopped():  # The application's order_by may be slow, and the drain comes after this.
+                break
             message = delivery.message
             if self._handlers.needs_parents:
                 directory.remember(message)
