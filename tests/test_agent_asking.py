@@ -214,6 +214,26 @@ def test_the_stream_wakes_an_ask_and_other_traffic_causes_no_poll(fake, make_age
         assert answer_to(fake, question) == "full"
 
 
+def test_an_answer_amid_a_burst_wakes_its_ask(fake, make_agent, dba, monkeypatch):
+    def burst(d):
+        """This runs on the thread that takes the messages, so the next three are taken together."""
+        if d.message.content == "now":
+            fake.say()
+            dba.reply(task, "full")
+            fake.say()
+            until(lambda: agent.stats()["ops"].queued == 3)
+
+    monkeypatch.setattr(workers, "_POLL_INTERVAL_WITH_A_STREAM", 600)
+    agent = make_agent("bot", order_by=burst)
+    agent.on_message("why")(lambda d: d.reply(d.ask({"dba": "disk?"}, timeout=600)["dba"].content))
+    with agent:
+        question = fake.server.say("ops", "why?")
+        (task,) = tasks(fake, 1)
+        until(lambda: task.age > 0.2)  # Its first poll is over.
+        fake.server.say("ops", "now")
+        assert answer_to(fake, question) == "full"
+
+
 @pytest.mark.parametrize("trouble", ["down", "held", "silent"])
 def test_an_ask_polls_when_the_stream_cannot_wake_it(fake, make_agent, dba, monkeypatch, trouble):
     monkeypatch.setattr(workers, "_POLL_INTERVAL_WITH_A_STREAM", 0.2 if trouble == "silent" else 600)

@@ -161,6 +161,22 @@ def test_one_take_brings_what_is_waiting_up_to_the_bounds(service, new_intake, m
     assert sequences([d for d, _ in intake.take()]) == said[4:6]
 
 
+def test_a_replay_that_a_late_mark_finishes_while_it_is_taken_is_left_out(service, new_intake, monkeypatch):
+    intake = new_intake(service)
+    said = service.say(2)
+    (old,) = take(intake, 1)
+    reconnect(service, intake)
+    get = intake._engine.get
+
+    def get_and_mark(timeout):
+        replay = get(timeout)
+        intake.mark(old)
+        return replay
+
+    monkeypatch.setattr(intake._engine, "get", get_and_mark)
+    assert sequences(take(intake, 1)) == said[1:]
+
+
 def test_a_topic_without_a_stream_is_not_flowing(service, new_intake):
     intake = new_intake(service)
     service.say()
