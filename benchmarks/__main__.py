@@ -18,7 +18,7 @@ from .stage import Stage, generated
 # These run at every size and behind HAProxy.
 CORE = [
     *(streams.loop, streams.large, topics.group, calls.history, calls.posts),
-    *(agents.agent, agents.replies, conversations.context),
+    *(agents.agent, agents.replies, conversations.context, conversations.asks),
 ]
 # Ten times as many would only take longer.
 FIXED = [streams.live, calls.calls, conversations.waiting, topics.topics, commands.commands]

@@ -76,6 +76,10 @@ def agent(stage):
     yield Row("Agent, async no-op handler", ours, "stub on grpc.aio", stub, 0.6)
     yield Row("Agent, async no-op under serve()", partial(ours, run=_serve), "stub on grpc.aio", stub, 0.6)
 
+    backlogs = stage.backlogs(2000, size=100_000)
+    ours = partial(_agent_rate, stage, backlogs[0])
+    yield Row("Agent, no-op, 100 KB messages", ours, STUB, partial(loops.stub_backlogs, stage, backlogs), 0.9)
+
 
 def workers(stage):
     async def wait(d):

@@ -126,7 +126,7 @@ def history(stage):
     ours = partial(rate, small, client.history)
     default_pages = partial(rate, small, by_hand)
     yield Row("history of a whole topic", ours, "stub, default page size", default_pages, 1.8, place=HEADLINES)
-    yield Row("history(after=0)", partial(ours, after=0), "stub, default page size", default_pages, 1.6)
+    yield Row("history(after=0)", partial(ours, after=0), "stub, default page size", default_pages, 1.8)
     yield Row("history of a whole topic", ours, "stub, largest page size", partial(default_pages, page_size=1000))
     (large,) = stage.backlogs(2000, size=100_000)
     # The stub refuses a page of over 4 MiB.

@@ -4,6 +4,7 @@ import functools
 import queue
 import statistics
 import time
+from contextlib import ExitStack
 from functools import partial
 
 from laichat_client import Agent, Client
@@ -45,12 +46,21 @@ def _stub_context(stub, topic, message):
 def context(stage):
     client = stage.enter_context(stage.client())
     stub = stage.enter_context(stage.stub())
-    topic = stage.topic()
-    stage.peer.say(topic, 100)
-    stage.peer.rewind(AGENT, topic)
-    message = next(client.history(topic, limit=1))
-    by_hand = partial(_stub_context, stub, topic, next(loops.stub_history(stub, topic)))
-    assert [one.id for one, _ in client.get_context(message)] == [one.id for one, _ in by_hand()]
+
+    def last_of_a_hundred(**content):
+        """Return the message, and a function that gathers its context with the stub."""
+        topic = stage.topic()
+        stage.peer.say(topic, 100, **content)
+        message = next(client.history(topic, limit=1))
+        by_hand = partial(_stub_context, stub, topic, next(loops.stub_history(stub, topic, page_size=1)))
+        assert [one.id for one, _ in client.get_context(message)] == [one.id for one, _ in by_hand()]
+        return message, by_hand
+
+    large, by_hand = last_of_a_hundred(size=100_000)
+    yield compare_calls("get_context, 100 KB messages", partial(client.get_context, large), by_hand, stage.scaled(15))
+
+    message, by_hand = last_of_a_hundred()
+    topic = message.topic_id
     count = stage.scaled(150)
     row = compare_calls("get_context", partial(client.get_context, message), by_hand, count)
     yield row
@@ -91,6 +101,29 @@ def _deep_conversation(stage):
     ours = partial(per_second, 1, partial(client.get_reply_chain, message))
     theirs = partial(per_second, 1, partial(_stub_chain, stub, raw, {}))
     yield Row("get_reply_chain, depth 20, 20 ms round trip", ours, baseline, theirs, 5, rounds=3)
+
+
+def _mutual_asks(stage):
+    """Return the asks a second of two agents that ask each other about every message, with one worker each."""
+    topic = stage.topic()
+    count = stage.scaled(200)
+    answers = queue.SimpleQueue()
+    with ExitStack() as running:
+        for name, other in [("ann", "bob"), ("bob", "ann")]:
+            agent = Agent(running.enter_context(stage.client(f"tok-{name}")), [topic], join=True)
+            agent.on_delegation()(lambda d: d.reply(TEXT))
+            agent.on_message()(lambda d, other=other: answers.put(d.ask({other: TEXT}, timeout=60)[other]))
+            running.enter_context(agent)
+
+        def work():
+            stage.peer.say(topic, count)
+            assert all(answers.get(timeout=120) for _ in range(2 * count))
+
+        return per_second(2 * count, work)
+
+
+def asks(stage):
+    yield Row("ask, two agents that ask each other", partial(_mutual_asks, stage), rounds=3)
 
 
 def _waiting_asks(stage):
@@ -145,10 +178,10 @@ def _busy_waiters(stage):
 
 
 def waiting(stage):
-    asks = functools.cache(partial(_waiting_asks, stage))
+    waits = functools.cache(partial(_waiting_asks, stage))
     once = partial(Row, rounds=1, place=RESOURCES)
-    yield once(f"History calls while {_ASKS} asks wait", lambda: asks()[0], target=4, unit="a second")
-    yield once("Delay of ask after the answer", lambda: asks()[1], target=100, unit="ms", place=HEADLINES)
+    yield once(f"History calls while {_ASKS} asks wait", lambda: waits()[0], target=4, unit="a second")
+    yield once("Delay of ask after the answer", lambda: waits()[1], target=100, unit="ms", place=HEADLINES)
     waiters = functools.cache(partial(_busy_waiters, stage))
     name = f"{_WAITERS} wait_for_reply calls on a busy topic"
     yield once(name, lambda: waiters()[0], "one read each", lambda: waiters()[1], 3, "MB")

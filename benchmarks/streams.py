@@ -103,7 +103,7 @@ def live(stage):
         return rate
 
     def delay(consume, created_at):
-        """The pause that speeds up a burst lasts a millisecond, so this shows whether a lone message meets it."""
+        """The pause that speeds up a burst lasts milliseconds, so this shows whether a lone message meets it."""
         arrivals = []
         post = partial(stage.peer.drip, every=0.02)
         consume(post, stage.scaled(40), lambda message: arrivals.append((time.time(), message)))
