@@ -1,5 +1,6 @@
 """The threads behind ``d.aio`` and the default executor of the SDK's event loop."""
 
+import os
 import threading
 
 from laichat_client._process import threads
@@ -26,6 +27,21 @@ def test_a_call_is_not_lost_to_a_thread_that_is_ending(monkeypatch):
     executor = DaemonThreads("ending")
     for number in range(3000):
         assert executor.submit(abs, -number).result(15) == number
+
+
+def test_a_thread_that_is_about_to_end_takes_the_call_that_has_chosen_it():
+    executor = DaemonThreads("chosen")
+    calls = []
+
+    class ChosenAtTheLastMoment(list):
+        def remove(self, mailbox):
+            if not calls:
+                calls.append(executor.submit(threading.current_thread))
+            super().remove(mailbox)
+
+    executor._idle[os.getpid()] = ChosenAtTheLastMoment()
+    thread = executor.submit(threading.current_thread).result(15)
+    assert until(lambda: calls)[0].result(15) is thread
 
 
 def test_a_forked_child_does_not_wait_for_its_parents_idle_thread():

@@ -217,6 +217,18 @@ def test_a_stop_ends_a_read_that_hangs_after_quick_ones(fake):
     assert fake.cursor() == answered[-1]
 
 
+def test_a_read_that_was_interrupted_during_its_first_try_gets_no_second(fake):
+    def interrupt():
+        raise InterruptedError
+
+    service = fake.client()._service
+    for _ in range(3):
+        service.list_topics(service.transport.scope(600, lambda: None))
+    fake.delay("ListTopics", 600)
+    pytest.raises(InterruptedError, service.list_topics, service.transport.scope(600, interrupt))
+    assert fake.calls("ListTopics") == 4
+
+
 def test_a_cancelled_reply_is_not_spared(fake):
     with fake.client(retry=QUICK, timeout=600).subscribe("ops") as sub:
         fake.say()
