@@ -1,4 +1,4 @@
-"""Running a call on a thread of its own."""
+"""Running a call on a thread that it has to itself."""
 
 from __future__ import annotations
 
