@@ -9,6 +9,7 @@ import threading
 import pytest
 
 from laichat_client import Agent, HandlerError, NotFoundError, SubscriptionReplacedError
+from laichat_client._process.event_loop import HandlerTask, LoopEndedError
 
 from .support.waiting import Child, until
 
@@ -180,6 +181,16 @@ def test_a_closed_loop_stops_the_agent_and_blames_no_message(fake, handler):
     until(lambda: not agent.health().running)
     assert (parked, agent.health().failed, fake.cursor()) == ([], 0, 0)
     gc.collect()
+
+
+@pytest.mark.parametrize(("has_ended", "error"), [(False, asyncio.CancelledError), (True, LoopEndedError)])
+def test_a_handler_that_never_took_a_step_is_no_success(has_ended, error):
+    async def cancel_at_once():
+        task = HandlerTask(asyncio.sleep(0), asyncio.get_running_loop(), lambda: has_ended)
+        task.cancel()
+        await asyncio.to_thread(pytest.raises, error, task.wait)
+
+    asyncio.run(cancel_at_once())
 
 
 def test_a_handler_that_cancels_its_own_task_has_failed(fake):

@@ -85,6 +85,12 @@ def test_a_long_timeout_is_not_spent_on_a_silent_connection(service, timeout):
     assert [post.result(15).message] == list(client.history("ops", timeout=15))
 
 
+def test_the_tries_of_a_very_long_call_grow_until_a_slow_server_can_answer(service):
+    service.delay("ListTopics", 0.3)
+    client = service.client(timeout=0.1)
+    assert len(in_thread(lambda: client.list_topics(timeout=math.inf)).result(15)) == 1
+
+
 def test_a_slow_call_gets_all_of_an_ordinary_timeout_for_one_try(service):
     service.delay("ListTopics", 0.5)
     assert len(service.client(timeout=0.1).list_topics(timeout=60)) == 1
