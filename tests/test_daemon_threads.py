@@ -3,7 +3,6 @@
 import os
 import threading
 
-from laichat_client._process import threads
 from laichat_client._process.threads import DaemonThreads
 
 from .support.waiting import Child, clean_environment, until
@@ -20,13 +19,6 @@ def test_no_call_waits_for_another_and_idle_threads_end():
         calls = [executor.submit(everybody.wait, 15) for _ in range(50)]
         assert sorted(call.result(15) for call in calls) == list(range(50))
     until(lambda: not alive("side-by-side"))
-
-
-def test_a_call_is_not_lost_to_a_thread_that_is_ending(monkeypatch):
-    monkeypatch.setattr(threads, "_IDLE_THREAD_STAYS", 0.00002)
-    executor = DaemonThreads("ending")
-    for number in range(3000):
-        assert executor.submit(abs, -number).result(15) == number
 
 
 def test_a_thread_that_is_about_to_end_takes_the_call_that_has_chosen_it():

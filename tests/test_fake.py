@@ -161,6 +161,14 @@ def test_a_test_can_backdate_a_message_and_wait_for_its_first_reply(fake):
     assert waiting.result(5) == fake.server.wait_for_reply(question.id) == answers[0]
 
 
+def test_a_wait_for_a_reply_says_when_the_question_came_before_the_first_subscription(fake):
+    early = fake.server.say("ops", "early")
+    fake.client().subscribe("ops")
+    late = fake.server.say("ops", "late")
+    pytest.raises(TimeoutError, fake.server.wait_for_reply, early, timeout=0.01).match("'bot' never got sequence")
+    pytest.raises(TimeoutError, fake.server.wait_for_reply, late, timeout=0.01).match(r"in 0.01 s$")
+
+
 def test_a_test_can_wait_for_the_reply_that_passes_when(fake):
     client = fake.client()
     question = fake.server.say("ops", "why?")

@@ -223,10 +223,7 @@ class FakeChatServer:
                 why = self._explain_cursor(agent, topic_id)
                 raise TimeoutError(f"{agent!r} has not processed sequence {sequence} of {slug!r} in {timeout} s: {why}")
             if sequence <= self._service.starting_points[agent, topic_id]:
-                raise ValueError(
-                    f"{agent!r} never got sequence {sequence}: a first subscription starts at the head; "
-                    "say it after subscribing, or call rewind() before"
-                )
+                raise ValueError(_never_got(agent, sequence))
 
     def wait_for_reply(
         self, message: MessageLike, timeout: float = 5.0, *, when: Callable[[Message], object] | None = None
@@ -261,7 +258,14 @@ class FakeChatServer:
         asked = f"sequence {parent.sequence} ({parent.content[:80]!r})"
         if refused:
             raise TimeoutError(f"no reply to {asked} passed `when` in {timeout} s; it refused {list(refused.values())}")
-        raise TimeoutError(f"nobody has replied to {asked} in {timeout} s")
+        raise TimeoutError(f"nobody has replied to {asked} in {timeout} s{self._explain_silence(parent)}")
+
+    def _explain_silence(self, message: pb.Message) -> str:
+        with self._changed:
+            for (agent, topic_id), start in self._service.starting_points.items():
+                if topic_id == message.topic_id and message.sequence <= start:
+                    return f"; {_never_got(agent, message.sequence)}"
+        return ""
 
     # Breaking things
 
@@ -386,3 +390,10 @@ def _credentials(
     certificate = read_pem("cert_file", cert_file).encode()
     client_ca = read_pem("client_ca_file", client_ca_file).encode() if client_ca_file else None
     return grpc.ssl_server_credentials([(key, certificate)], client_ca, require_client_auth=client_ca is not None)
+
+
+def _never_got(agent: str, sequence: int) -> str:
+    return (
+        f"{agent!r} never got sequence {sequence}: a first subscription starts at the head; "
+        "say it after subscribing, or call rewind() before"
+    )
