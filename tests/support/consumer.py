@@ -88,6 +88,8 @@ class Consumer:
 
     def generations(self):
         """Each topic's generation, or ``None`` unless all deliver. ``stats`` would not show a fork's pause."""
+        if self.process.shape == "agent" and self.source._runner is None:  # Its thread has yet to call run().
+            return None
         engine = self.source._runner._intake._engine if self.process.shape == "agent" else self.source._engine
         with engine.lock:
             found = [feed.ledger.generation for feed in engine.driver.feeds if feed.machine.delivering]
