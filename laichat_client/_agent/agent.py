@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 from .._client import Client, service_of, topic_list
 from .._process.event_loop import ApplicationLoop, HandlerLoop
+from .._process.signals import SIGNAL_CHECK_INTERVAL
 from .._process.threads import in_thread
 from .._subscription import ALL_TOPICS, AllTopics, Delivery, Position, SubscriptionOptions, SubscriptionStats
 from .._transport import checks
@@ -30,7 +31,6 @@ Handler = TypeVar("Handler", bound=Callable[[Delivery], object])
 ErrorHandler = TypeVar("ErrorHandler", bound=Callable[[Delivery, Exception], object])
 
 _RETRY = Backoff(initial=0.5, maximum=10.0)
-_SIGNAL_CHECK_INTERVAL = 0.2
 
 
 class Agent:
@@ -356,7 +356,7 @@ async def _outlast_cancellation(runner: Runner, blocking: Callable[[], None]) ->
     while not finished.done():
         try:
             # Python runs signal handlers only when the main thread wakes, and another thread may have got the signal.
-            await asyncio.wait([finished], timeout=_SIGNAL_CHECK_INTERVAL)
+            await asyncio.wait([finished], timeout=SIGNAL_CHECK_INTERVAL)
         except asyncio.CancelledError as error:
             # After a takeover, a task group may cancel an agent that is draining. Nobody has asked to hurry then.
             runner.stop(hurry=cancellation is not None or runner.was_told_to_stop())

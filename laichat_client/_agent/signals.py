@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import os
 import signal
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
+from .._process.signals import on_main_thread
 from .runner import Lifecycle, Runner
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
@@ -51,7 +51,7 @@ class _SignalHandler:
 @contextmanager
 def stopping_on_signals(runner: Runner) -> Iterator[None]:
     """For ``run``, which takes both signals for as long as it blocks the main thread."""
-    if not _on_main_thread():
+    if not on_main_thread():
         yield
         return
     handler = _SignalHandler(interrupts_start=True)
@@ -68,7 +68,7 @@ def stopping_on_signals(runner: Runner) -> Iterator[None]:
 @contextmanager
 def stopping_on_free_signals(runner: Runner) -> Iterator[None]:
     """For ``serve``, which leaves the signals to a web server that has them. Agents that serve share one handler."""
-    if not _on_main_thread():
+    if not on_main_thread():
         yield
         return
     current = {number: signal.getsignal(number) for number in _SIGNALS}
@@ -84,10 +84,6 @@ def stopping_on_free_signals(runner: Runner) -> Iterator[None]:
         handler.runners.remove(runner)
         if not handler.runners:
             handler.uninstall()
-
-
-def _on_main_thread() -> bool:
-    return threading.current_thread() is threading.main_thread()
 
 
 def _is_default(handler: object) -> bool:

@@ -21,7 +21,7 @@ DECODE_ERRORS = (DecodeError, UnicodeDecodeError)
 """What protobuf raises for garbled bytes. The second comes from its pure-Python runtime."""
 
 # The server caps this. Its largest page reads twice as fast as its default one.
-_PAGE_SIZE = 1000
+PAGE_SIZE = 1000
 _PAGE_BYTES = 4 << 20  # Larger pages are hardly faster, and take too long on a slow link.
 _LARGE_MESSAGE_BYTES = 1 << 20  # A first page with a byte limit assumes messages of this size.
 _GROWTH = 8  # A few small messages say little about the next ones, so pages grow by this factor at most.
@@ -87,9 +87,9 @@ def _pages(
 ) -> Iterator[Page]:
     """History limits a page by its count alone, so each page's bytes set the count of the next."""
     budget = min(page_bytes or _PAGE_BYTES, _PAGE_BYTES)
-    size = _PAGE_SIZE if page_bytes is None else max(budget // _LARGE_MESSAGE_BYTES, 1)
+    size = PAGE_SIZE if page_bytes is None else max(budget // _LARGE_MESSAGE_BYTES, 1)
     while wanted > 0:
-        request = pb.HistoryRequest(topic_id=topic_id, limit=min(size, wanted, _PAGE_SIZE))
+        request = pb.HistoryRequest(topic_id=topic_id, limit=min(size, wanted, PAGE_SIZE))
         setattr(request, bound, position)
         try:
             page = _page(fetch(request))

@@ -14,7 +14,12 @@ from typing import cast
 
 from .clock import monotonic
 
-_SIGNAL_CHECK_INTERVAL = 0.2
+SIGNAL_CHECK_INTERVAL = 0.2
+
+
+def on_main_thread() -> bool:
+    """Only the main thread runs signal handlers, or can install them."""
+    return threading.current_thread() is threading.main_thread()
 
 
 def reentrant_lock() -> threading.RLock:
@@ -41,8 +46,8 @@ class Condition(threading.Condition):
         """Wait as usual. It may return early, so call it in a loop."""
         # The main thread wakes every 200 ms to run signal handlers. The kernel may have given the
         # signal to another thread, or a handler may have notified just before the wait began.
-        if threading.current_thread() is threading.main_thread():
-            timeout = _SIGNAL_CHECK_INTERVAL if timeout is None else min(timeout, _SIGNAL_CHECK_INTERVAL)
+        if on_main_thread():
+            timeout = SIGNAL_CHECK_INTERVAL if timeout is None else min(timeout, SIGNAL_CHECK_INTERVAL)
         try:
             return super().wait(timeout)
         except BaseException:

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 import grpc
 
+from .._calls.replies import check_when
 from .._client import Client
 from .._process import grpc_core
 from .._process.clock import monotonic
@@ -233,8 +234,7 @@ class FakeChatServer:
         Raises ``TimeoutError``, which quotes the replies that ``when`` refused.
         """
         __tracebackhide__ = True
-        if when is not None:
-            checks.function("when", when, "reply")
+        check_when(when)
         deadline = monotonic() + checks.seconds("timeout", timeout)
         with self._changed:
             parent = self._message(message)

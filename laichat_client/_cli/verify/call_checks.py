@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from ..._calls.paging import PAGE_SIZE
 from ..._process.clock import monotonic
 from ..._proto import chat_pb2 as pb
 from ..._transport.checks import MAX_SEQUENCE
@@ -12,7 +13,6 @@ from .findings import CannotCheck, Finding, Status, failed, ok, skipped
 from .trial import TEXT, Trial
 
 _LONGEST_TRIED = 1_000_000  # Characters. Longer posts would only find the limits of proxies and of gRPC.
-_LARGE_PAGE = 1000  # What the SDK asks for.
 
 
 def check_reply_key(trial: Trial) -> Finding:
@@ -76,7 +76,7 @@ def check_history_bounds(trial: Trial) -> Finding:
 
 def check_history_limit(trial: Trial) -> Finding:
     before = trial.stored_message().sequence + 1
-    trial.history(before_sequence=2, limit=_LARGE_PAGE)  # Under this bound, the answer is small in any topic.
+    trial.history(before_sequence=2, limit=PAGE_SIZE)  # Under this bound, the answer is small in any topic.
     page = trial.history(before_sequence=before, limit=1)
     if len(page.messages) != 1:
         return failed(f"limit=1 returned {len(page.messages)} messages")
