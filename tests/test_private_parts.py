@@ -21,9 +21,9 @@ CONSUME_TWO = """
 with client.subscribe("ops") as sub:
     for _ in range(2):
         d = sub.get(15)
-        print(d.message.content)
         sub.mark_processed(d)
         sub.flush()
+        print(d.message.content)  # Last, since a flush raises if the test ends the stream before the ACK's answer.
 """
 
 
