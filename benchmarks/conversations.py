@@ -4,16 +4,16 @@ import functools
 import queue
 import statistics
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from functools import partial
 
 from laichat_client import Agent, Client
+from tests.support.link import Link
 from tests.support.waiting import until
 
 from . import loops
 from .agents import run_agent
 from .calls import compare_calls
-from .relay import CountingRelay
 from .rows import HEADLINES, RESOURCES, Row
 from .stage import AGENT, METADATA, NEWEST, TEXT, TOKEN, Backlog, generated, per_second
 
@@ -157,9 +157,9 @@ def _waiting_asks(stage):
 
 
 def _megabytes(stage, work):
-    with CountingRelay(stage.address) as relay, Client(relay.address, TOKEN, insecure=True) as client:
+    with closing(Link(stage.address)) as link, Client(link.address, TOKEN, insecure=True) as client:
         work(client)
-        return relay.fetched() / 1e6
+        return link.bytes_from_server / 1e6
 
 
 def _busy_waiters(stage):

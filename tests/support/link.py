@@ -1,4 +1,4 @@
-"""A TCP relay on loopback that can reset, refuse, freeze, delay or throttle its connections."""
+"""A TCP relay on loopback that can reset, refuse, freeze, delay or throttle its connections, and counts bytes."""
 
 import contextlib
 import queue
@@ -22,6 +22,7 @@ class Link:
         self.rate = rate
         """Bytes a second in each direction of each connection. The relay buffers the rest."""
         self.accepted = 0
+        self.bytes_from_server = 0
         self.refusing = False
         self.swallowing = False
         """New connections are frozen from the start."""
@@ -69,7 +70,7 @@ class Link:
                 self._sockets |= ends
                 if self.swallowing:
                     self._frozen |= ends
-            back = threading.Thread(target=self._pump, args=[far, near], daemon=True)
+            back = threading.Thread(target=self._pump, args=[far, near, True], daemon=True)
             back.start()
             self._pump(near, far)
             back.join()
@@ -77,11 +78,14 @@ class Link:
                 self._sockets -= ends
                 self._frozen -= ends
 
-    def _pump(self, source, sink):
+    def _pump(self, source, sink, from_server=False):
         with contextlib.suppress(OSError):
             for chunk in (
                 self._delayed(source) if self.latency or self.rate else iter(lambda: source.recv(1 << 20), b"")
             ):
+                if from_server:
+                    with self._lock:
+                        self.bytes_from_server += len(chunk)
                 if source not in self._frozen:
                     sink.sendall(chunk)
         for end in (source, sink):
