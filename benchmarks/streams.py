@@ -16,12 +16,12 @@ def _against_stub(name, stage, backlogs, target=None, **row):
     return Row(name, ours, STUB, partial(loops.stub_backlogs, stage, backlogs), target, **row)
 
 
-def _backfill(stage, backlog, loop=loops.sdk_loop):
+def _backfill(stage, backlog):
     """A new consumer's cursor starts at the head, so all of the backlog comes from History."""
 
     def consume():
         with stage.client(f"tok-new-{time.monotonic_ns()}") as client:
-            loop(client.subscribe(backlog.topic, after=0), backlog.count)
+            loops.sdk_loop(client.subscribe(backlog.topic, after=0), backlog.count)
 
     return per_second(backlog.count, consume)
 
