@@ -9,8 +9,7 @@ from laichat_client import Agent, AuthorType, ClosedError
 from laichat_client._agent import workers
 from laichat_client._subscription import intake
 
-from .support.waiting import until
-from .test_agent_running import QUICK
+from .support.waiting import QUICK, until
 
 
 @pytest.fixture

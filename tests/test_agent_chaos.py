@@ -10,8 +10,7 @@ import pytest
 
 from laichat_client import Agent
 
-from .support.waiting import until
-from .test_agent_running import QUICK
+from .support.waiting import QUICK, until
 
 NAMES = ["ann", "bob", "cat"]
 DEEPEST_TASK = 3

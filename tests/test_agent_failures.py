@@ -19,8 +19,8 @@ from laichat_client import (
 )
 from laichat_client._subscription import intake
 
-from .support.waiting import Child, until
-from .test_agent_running import QUICK, Gate
+from .support.waiting import QUICK, Child, until
+from .test_agent_running import Gate
 
 
 class Empty(list):

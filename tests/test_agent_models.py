@@ -27,9 +27,9 @@ from laichat_client._agent.progress import Progress
 from laichat_client._transport.status import RetryPolicy
 
 from .support.link import Link
-from .support.waiting import until
+from .support.waiting import QUICK, until
 from .test_agent_failures import outcome
-from .test_agent_running import QUICK, Gate
+from .test_agent_running import Gate
 
 if sys.version_info < (3, 11):
     from exceptiongroup import ExceptionGroup

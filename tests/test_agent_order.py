@@ -7,8 +7,8 @@ import pytest
 from laichat_client import ALL_TOPICS, Agent, Backoff, HandlerError
 from laichat_client._agent import progress
 
-from .support.waiting import until
-from .test_agent_running import QUICK, Gate
+from .support.waiting import QUICK, until
+from .test_agent_running import Gate
 
 
 def test_order_by_keeps_one_key_in_order_and_lets_the_others_pass(fake):

@@ -8,12 +8,10 @@ from concurrent import futures
 
 import pytest
 
-from laichat_client import Agent, AuthorType, Backoff, HandlerError, NotFoundError, SubscriptionReplacedError
+from laichat_client import Agent, AuthorType, HandlerError, NotFoundError, SubscriptionReplacedError
 from laichat_client._subscription import intake
 
-from .support.waiting import Child, in_thread, until
-
-QUICK = Backoff(0.01, 0.02)
+from .support.waiting import QUICK, Child, in_thread, until
 
 
 class Gate:

@@ -2,11 +2,7 @@
 
 import pytest
 
-from laichat_client import Backoff
-
-from .support.waiting import in_thread, reconnect, sequences, until
-
-QUICK = Backoff(0.01, 0.02)
+from .support.waiting import QUICK, in_thread, reconnect, sequences, until
 
 
 def test_a_batch_ends_at_its_size_its_bytes_or_its_time(service, client):

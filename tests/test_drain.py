@@ -5,9 +5,7 @@ import pytest
 from laichat_client import ALL_TOPICS, Backoff, UnavailableError
 from laichat_client._process.clock import monotonic
 
-from .support.waiting import sequences, take, until
-
-QUICK = Backoff(0.01, 0.02)
+from .support.waiting import QUICK, sequences, take, until
 
 
 def test_drain_ends_at_the_head_that_it_found(service, client):

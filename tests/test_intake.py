@@ -5,14 +5,12 @@ from contextlib import ExitStack
 
 import pytest
 
-from laichat_client import ALL_TOPICS, Backoff, ClosedError, SubscriptionReplacedError
+from laichat_client import ALL_TOPICS, ClosedError, SubscriptionReplacedError
 from laichat_client._process.clock import monotonic
 from laichat_client._subscription import Intake, SubscriptionOptions
 from laichat_client._subscription import intake as intake_module
 
-from .support.waiting import in_thread, sequences, until
-
-QUICK = Backoff(0.01, 0.02)
+from .support.waiting import QUICK, in_thread, sequences, until
 
 
 @pytest.fixture

@@ -5,12 +5,10 @@ import threading
 
 import pytest
 
-from laichat_client import ALL_TOPICS, Backoff
+from laichat_client import ALL_TOPICS
 from laichat_client._subscription import engine
 
-from .support.waiting import sequences, take, until, warnings_in
-
-QUICK = Backoff(0.01, 0.02)
+from .support.waiting import QUICK, sequences, take, until, warnings_in
 
 
 @pytest.fixture

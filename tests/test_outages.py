@@ -25,8 +25,7 @@ from laichat_client._transport import transport
 
 from .support.link import Link
 from .support.services import FakeService
-from .support.waiting import Child, in_thread, take, until
-from .test_agent_running import QUICK
+from .support.waiting import QUICK, Child, in_thread, take, until
 
 AMBIGUOUS = ["INTERNAL", "UNKNOWN", "CANCELLED"]
 

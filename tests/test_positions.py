@@ -4,12 +4,10 @@ from contextlib import closing
 
 import pytest
 
-from laichat_client import Backoff, Client, ConfigError, DeadlineExceededError, UnavailableError
+from laichat_client import Client, ConfigError, DeadlineExceededError, UnavailableError
 
 from .support.link import Link
-from .support.waiting import is_full, sequences, take, until
-
-QUICK = Backoff(0.01, 0.02)
+from .support.waiting import QUICK, is_full, sequences, take, until
 
 
 @pytest.mark.parametrize("cursor", ["none", "behind", "ahead"])

@@ -1,11 +1,11 @@
 """The README's mirror through kills, a failing store and a restore of the service."""
 
 import sqlite3
-from contextlib import closing, suppress
+from contextlib import closing
 
 import pytest
 
-from .support.samples import README_MIRROR
+from .support.samples import README_MIRROR, mirrored
 from .support.waiting import Child, until
 
 
@@ -15,9 +15,7 @@ def mirror(service, tmp_path):
 
 
 def rows(folder):
-    with suppress(sqlite3.OperationalError), closing(sqlite3.connect(folder / "chat.db")) as db:
-        return db.execute("SELECT sequence, id, content FROM chat ORDER BY sequence").fetchall()
-    return []
+    return mirrored(folder, "sequence, id, content")
 
 
 def test_the_mirror_has_no_gap_and_no_duplicate_across_kills(service, client, mirror, tmp_path):

@@ -2,11 +2,9 @@
 
 import pytest
 
-from laichat_client import Backoff, DeadlineExceededError, UnavailableError
+from laichat_client import DeadlineExceededError, UnavailableError
 
-from .support.waiting import is_full, reconnect, sequences, take, until, warnings_in
-
-QUICK = Backoff(0.01, 0.02)
+from .support.waiting import QUICK, is_full, reconnect, sequences, take, until, warnings_in
 
 
 @pytest.mark.parametrize("late", ["in the outage", "behind a queued replay", "after its replay"])

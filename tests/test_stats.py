@@ -4,11 +4,9 @@ from dataclasses import replace
 
 import pytest
 
-from laichat_client import Backoff, SubscriptionStats
+from laichat_client import SubscriptionStats
 
-from .support.waiting import reconnect, take, until
-
-QUICK = Backoff(0.01, 0.02)
+from .support.waiting import QUICK, reconnect, take, until
 
 
 def test_stats_are_a_snapshot(service, client):

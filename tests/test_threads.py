@@ -15,9 +15,7 @@ from laichat_client._subscription import acks, engine, turns
 from laichat_client._subscription.events import Notice, StreamEnded
 from laichat_client.errors import UnavailableError
 
-from .support.waiting import in_thread, is_full, reconnect, sdk_threads, sequences, take, until
-
-QUICK = Backoff(0.01, 0.02)
+from .support.waiting import QUICK, in_thread, is_full, reconnect, sdk_threads, sequences, take, until
 
 
 def frame_of(sequence):

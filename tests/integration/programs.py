@@ -5,7 +5,6 @@ import os
 import shutil
 import signal
 import socket
-import sqlite3
 import subprocess
 
 from laichat_client import AuthorType
@@ -90,13 +89,6 @@ def model_settings(model):
         "TEAM_MODEL": "counter",
         "PYDANTIC_AI_NO_BANNER": 1,
     }
-
-
-def mirrored(folder):
-    """Return the sequences and texts that the README's mirror has stored so far."""
-    with contextlib.suppress(sqlite3.OperationalError), contextlib.closing(sqlite3.connect(folder / "chat.db")) as db:
-        return db.execute("SELECT sequence, content FROM chat ORDER BY sequence").fetchall()
-    return []
 
 
 def ask(server, count=1):

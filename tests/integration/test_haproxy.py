@@ -9,11 +9,11 @@ import pytest
 
 from laichat_client import AuthorType, Client, SubscriptionReplacedError
 
-from ..support.samples import README_AGENT, README_LOOP, README_MIRROR
+from ..support.samples import README_AGENT, README_LOOP, README_MIRROR, mirrored
 from ..support.services import PeerService
 from ..support.waiting import clean_environment, until
 from .haproxy import start_haproxy
-from .programs import mirrored, model_settings
+from .programs import model_settings
 
 CLIENT_TIMEOUT = 10
 

@@ -8,9 +8,9 @@ import pytest
 
 from laichat_client import AuthorType
 
-from ..support.samples import README_AGENT, README_LOOP, README_MIRROR, sample
+from ..support.samples import README_AGENT, README_LOOP, README_MIRROR, mirrored, sample
 from ..support.services import PeerService
-from .programs import EXAMPLES, free_port, mirrored, model_settings
+from .programs import EXAMPLES, free_port, model_settings
 
 PASTES = ["ERROR disk full\n" * 10_000, "ошибка диска 💥\n" * 42_000]
 

@@ -1,7 +1,9 @@
 """The code samples of the README and the manual, exactly as a reader would paste them."""
 
 import re
+import sqlite3
 import textwrap
+from contextlib import closing, suppress
 
 from .waiting import ROOT
 
@@ -27,3 +29,10 @@ def sample(page, containing):
 README_LOOP = sample("README", "for d in sub:")
 README_AGENT = sample("README", "Agent(")
 README_MIRROR = sample("README", "sqlite3")
+
+
+def mirrored(folder, columns="sequence, content"):
+    """Return what the README's mirror has stored so far."""
+    with suppress(sqlite3.OperationalError), closing(sqlite3.connect(folder / "chat.db")) as db:
+        return db.execute(f"SELECT {columns} FROM chat ORDER BY sequence").fetchall()
+    return []

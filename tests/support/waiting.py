@@ -11,7 +11,10 @@ import time
 from concurrent.futures import Future
 from pathlib import Path
 
+from laichat_client import Backoff
+
 ROOT = Path(__file__).resolve().parents[2]
+QUICK = Backoff(0.01, 0.02)
 
 
 def until(condition, timeout=15.0):
