@@ -19,6 +19,11 @@ def pytest_collection_modifyitems(config, items):
         items[:] = [item for item in items if "start_peer" not in item.fixturenames]
 
 
+def pytest_runtest_setup(item):
+    if os.name != "posix" and item.get_closest_marker("posix"):
+        pytest.skip("needs POSIX")
+
+
 @pytest.fixture(autouse=True)
 def no_settings_of_the_developer(monkeypatch):
     for name in list(os.environ):
