@@ -143,6 +143,18 @@ func (s *service) GetTopic(_ context.Context, r *pb.GetTopicRequest) (*pb.Topic,
 	return nil, status.Error(codes.NotFound, "topic not found")
 }
 
+func checkLength(content string) error {
+	tooManyCharacters := *contentMax > 0 && utf8.RuneCountInString(content) > *contentMax
+	tooManyBytes := *contentMaxBytes > 0 && len(content) > *contentMaxBytes
+	if !tooManyCharacters && !tooManyBytes {
+		return nil
+	}
+	if *vague {
+		return invalid("invalid request")
+	}
+	return invalid("content too long")
+}
+
 func (s *service) AgentPostMessage(ctx context.Context, r *pb.AgentPostMessageRequest) (*pb.PostMessageResponse, error) {
 	t, err := s.topic(r.TopicId)
 	if err != nil {
@@ -151,10 +163,13 @@ func (s *service) AgentPostMessage(ctx context.Context, r *pb.AgentPostMessageRe
 	if r.IdempotencyKey == "" || strings.TrimSpace(r.Content) == "" {
 		return nil, invalid("content and idempotency_key are required")
 	}
-	if *contentMax > 0 && utf8.RuneCountInString(r.Content) > *contentMax {
-		return nil, invalid("content too long")
+	if *trim {
+		r.Content = strings.TrimSpace(r.Content)
 	}
 	key := pair{agent(ctx), r.IdempotencyKey}
+	if err := checkLength(r.Content); err != nil && !(*keyFirst && s.byKey[key] != nil) {
+		return nil, err
+	}
 	if m := s.byKey[key]; m != nil {
 		if *conflictCode != 0 && m.Content != r.Content {
 			return nil, status.Error(codes.Code(*conflictCode), "idempotency key was used with other content")

@@ -38,6 +38,13 @@ var (
 	lazyCursor   = flag.Bool("lazy-cursor", false, "store no cursor before the first ACK")
 	stickyAcks   = flag.Bool("sticky-acks", false, "an ACK is stale unless it comes on its stream's connection")
 	strictSlugs  = flag.Bool("strict-slugs", false, "a slug with a capital letter is INVALID_ARGUMENT")
+
+	contentMaxBytes = flag.Int("content-max-bytes", 0, "refuse a post of more UTF-8 bytes than this")
+	trim            = flag.Bool("trim", false, "store content without the white space around it")
+	vague           = flag.Bool("vague", false, "refuse a long post without saying why")
+	keyFirst        = flag.Bool("key-first", false, "look up the idempotency key before checking the length")
+	nameless        = flag.Bool("nameless", false, "a profile has no agent_id and no name until one is registered")
+	noParticipants  = flag.Bool("no-participants", false, "the participant RPCs are UNIMPLEMENTED")
 )
 
 type command struct {
