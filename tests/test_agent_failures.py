@@ -107,7 +107,7 @@ def test_nothing_starts_without_a_stream(service, client):
         until(lambda: service.cursor())
 
 
-def test_a_lane_that_is_full_of_postponed_jobs_survives_a_reconnect(service, client, monkeypatch):
+def test_a_topic_that_is_full_of_postponed_jobs_survives_a_reconnect(service, client, monkeypatch):
     monkeypatch.setattr(intake, "MAX_UNMARKED", 2)
     agent, tried, healthy = Agent(client, ["ops"], workers=2, retry=QUICK), set(), []
     agent.on_message()(lambda d: tried.add(d.message.id) or healthy or outage())
@@ -150,6 +150,7 @@ def test_a_takeover_is_noticed_although_one_slow_job_leaves_nothing_to_acknowled
     assert noticed  # The agent's own error would hide a failure inside the block.
 
 
+@pytest.mark.posix
 def test_a_child_that_a_handler_forks_can_be_terminated(service):
     source = """
         import os, signal, time, warnings

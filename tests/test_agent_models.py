@@ -23,7 +23,7 @@ from laichat_client import (
     SubscriptionReplacedError,
     UnavailableError,
 )
-from laichat_client._agent.progress import Progress
+from laichat_client._agent.record import JobRecord
 from laichat_client._transport.status import RetryPolicy
 
 from .support.link import Link
@@ -154,7 +154,7 @@ def test_a_handlers_calls_wait_out_an_outage_and_it_runs_once(fake, outage):
 
 
 def test_what_may_be_the_messages_own_fault_is_an_outage_for_30_seconds():
-    is_outage = partial(Progress().is_outage, new_policy=partial(RetryPolicy, token_rotates=False))
+    is_outage = partial(JobRecord().is_outage, new_policy=partial(RetryPolicy, token_rotates=False))
     assert [is_outage(RpcError("", "INTERNAL"), now) for now in (100, 129, 131)] == [True, True, False]
     assert is_outage(UnavailableError(), 10_000) and is_outage(RpcError("", "INTERNAL"), 10_001)
 

@@ -5,7 +5,7 @@ import threading
 import pytest
 
 from laichat_client import ALL_TOPICS, Agent, Backoff, HandlerError
-from laichat_client._agent import progress
+from laichat_client._agent import record
 
 from .support.waiting import QUICK, until
 from .test_agent_running import Gate
@@ -162,7 +162,7 @@ def test_a_message_that_a_lagging_replica_denies_is_not_lost(fake):
 
 
 def test_a_message_that_is_stuck_on_an_outage_is_warned_of_again_with_its_age(fake, monkeypatch, caplog):
-    monkeypatch.setattr(progress, "_WARNING_INTERVAL", 0.2)
+    monkeypatch.setattr(record, "_WARNING_INTERVAL", 0.2)
     agent = Agent(fake.client(), ALL_TOPICS, retry_on=ZeroDivisionError, retry=QUICK)
     agent.on_message()(lambda d: 1 / 0)
     with agent:

@@ -6,7 +6,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from laichat_client._agent.schedule import Arrival, Schedule
+from laichat_client._agent.arrival import Arrival
+from laichat_client._agent.schedule import Schedule
 
 
 class World:
@@ -63,7 +64,7 @@ class World:
             return
         message = job.delivery.message
         assert self.is_pending(job.delivery)
-        assert job.arrived_at == self.first_arrivals[message.id], "a job was dropped, though its replay was to come"
+        assert job.latest.arrived_at == self.first_arrivals[message.id], "a job was dropped before its replay"
         if not message.is_task:
             assert not [other for other in self.asking if other.delivery.message.key == message.key]
             assert message is next(one for one in self.unfinished if one.key == message.key)

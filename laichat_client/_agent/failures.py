@@ -44,14 +44,14 @@ VOID = Outcome(retry_in=0.0)
 """A stop or the end of the stream cut the attempt short. It counts neither as a success nor as a failure."""
 
 
-class Failures:
+class FailureJudge:
     def __init__(self, policy: FailurePolicy, transport: Transport, intake: Intake, directory: Directory) -> None:
         self._intake = intake
         self._policy = policy
         self._transport = transport
         self._directory = directory
 
-    def judge(self, job: Job, attempt: Attempt, raised: BaseException, *, has_on_error: bool) -> Outcome:
+    def outcome_of(self, job: Job, attempt: Attempt, raised: BaseException, *, has_on_error: bool) -> Outcome:
         error = _as_exception(raised)
         if _is_only_too_deep(error):
             _log(logging.WARNING, job, error, "left %r unanswered")
@@ -60,7 +60,7 @@ class Failures:
         # A client that is closed under a handler is not the message's fault either.
         if self._transport.closed or any(self._is_outage(cause, job, attempt) for cause in causes):
             return self._after_outage(job, error)
-        if not job.progress.was_missing and any(isinstance(cause, RpcError) for cause in causes):
+        if not job.record.was_missing and any(isinstance(cause, RpcError) for cause in causes):
             # A restore of the database may have removed the message. Behind a backlog, the stream does not show that.
             try:
                 self._directory.fetch(job.id)
@@ -76,33 +76,33 @@ class Failures:
             return True
         if error is attempt.gave_up_on:
             return False
-        return job.progress.is_outage(error, monotonic(), self._transport.retry_policy)
+        return job.record.is_outage(error, monotonic(), self._transport.retry_policy)
 
     def _after_restore(self, job: Job, error: Exception) -> Outcome:
         """The new stream will pass the job by. If it replays the message after all, the job goes on as usual."""
         _log(logging.WARNING, job, error, "dropped %r, which the service no longer has")
-        job.progress.note_missing()
+        job.record.note_missing()
         self._intake.reconnect(job.delivery)
         return Outcome(0.0, failed=True)
 
     def _after_outage(self, job: Job, error: Exception) -> Outcome:
-        level = logging.WARNING if job.progress.count_outage(monotonic()) else logging.INFO
+        level = logging.WARNING if job.record.count_outage(monotonic()) else logging.INFO
         age = job.delivery.message.age
         _log(level, job, error, f"%r is {age:.0f} s old, and will be retried until the outage ends")
-        return Outcome(self._policy.backoff.delay(job.progress.outages), failed=True)
+        return Outcome(self._policy.backoff.delay(job.record.outages), failed=True)
 
     def _after_failure(self, job: Job, error: Exception, has_on_error: bool) -> Outcome:
-        progress = job.progress
-        if progress.last_error is not None:
+        record = job.record
+        if record.last_error is not None:
             return _stop_the_agent(job, "on_error", error)
-        progress.count_failure()
-        if progress.failures < self._policy.attempts:
-            _log(logging.WARNING, job, error, f"attempt {progress.failures} of {self._policy.attempts} at %r failed")
-            return Outcome(self._policy.backoff.delay(progress.failures), failed=True)
+        record.count_failure()
+        if record.failures < self._policy.attempts:
+            _log(logging.WARNING, job, error, f"attempt {record.failures} of {self._policy.attempts} at %r failed")
+            return Outcome(self._policy.backoff.delay(record.failures), failed=True)
         if not has_on_error:
             return _stop_the_agent(job, "the handler", error)
         _log(logging.ERROR, job, error, "gave up on %r; calling on_error")
-        progress.give_up(error)
+        record.give_up(error)
         return Outcome(0.0, failed=True)
 
 

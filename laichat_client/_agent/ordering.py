@@ -12,7 +12,7 @@ log = logging.getLogger("laichat_client.agent")
 _WHOLE_TOPIC = object()
 
 
-def line_key(delivery: Delivery, order_by: Callable[[Delivery], Hashable] | None, workers: int) -> Hashable:
+def order_key(delivery: Delivery, order_by: Callable[[Delivery], Hashable] | None, workers: int) -> Hashable:
     """Messages with the same key are handled in order. This runs the application's function."""
     if order_by is not None:
         try:

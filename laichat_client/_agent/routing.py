@@ -16,8 +16,8 @@ from .._process.clock import monotonic
 from .._subscription import Delivery
 from .._transport import checks
 from ..models import AuthorType, Message
+from .arrival import Arrival
 from .directory import Directory
-from .schedule import Job
 
 log = logging.getLogger("laichat_client.agent")
 
@@ -80,21 +80,21 @@ class Handlers:
     def add_hook(self, hook: Callable[[Delivery], AbstractContextManager[object]]) -> None:
         self.hooks.append(hook)
 
-    def candidates(self, job: Job, directory: Directory) -> Iterator[Route]:
+    def candidates(self, arrival: Arrival, directory: Directory) -> Iterator[Route]:
         """Yield the routes whose filters pass, apart from ``when``, in the order of registration."""
-        message = job.delivery.message
+        message = arrival.delivery.message
         author_type = message.author_type
         if author_type is AuthorType.HUMAN:
             directory.person_spoke(message)
         for route in self.routes:
-            if self._passes_filters(route, job, directory):
+            if self._passes_filters(route, arrival, directory):
                 if author_type is AuthorType.AGENT and route.kind is Kind.MESSAGE and directory.is_runaway(message):
                     continue
                 yield route
 
-    def _passes_filters(self, route: Route, job: Job, directory: Directory) -> bool:
+    def _passes_filters(self, route: Route, arrival: Arrival, directory: Directory) -> bool:
         """Filters that may cost a call come last."""
-        delivery = job.delivery
+        delivery = arrival.delivery
         message = delivery.message
         if not route.include_agents and message.author_type is AuthorType.AGENT:
             return False
@@ -102,21 +102,21 @@ class Handlers:
             return False
         if route.pattern and not route.pattern.search(message.content):
             return False
-        if route.max_age is not None and self._is_too_old(job, route.max_age):
+        if route.max_age is not None and self._is_too_old(arrival, route.max_age):
             return False
-        if route.kind is Kind.DELEGATION and not job.latest.is_task:
+        if route.kind is Kind.DELEGATION and not arrival.is_task:
             return False
         if route.kind is Kind.DELEGATION_REPLY and not _answers_own_task(message, directory):
             return False
-        if route.mentioned and not directory.is_mentioned(message, job.latest.taken_at):
+        if route.mentioned and not directory.is_mentioned(message, arrival.taken_at):
             return False
         return not route.reply_to_me or directory.own_parent(message) is not None
 
-    def _is_too_old(self, job: Job, max_age: float) -> bool:
-        age_on_arrival = job.delivery.message.age - (monotonic() - job.arrived_at)
+    def _is_too_old(self, arrival: Arrival, max_age: float) -> bool:
+        age_on_arrival = arrival.delivery.message.age - (monotonic() - arrival.arrived_at)
         if age_on_arrival <= max_age:
             return False
-        if not job.delivery.replay and not self._warned_of_clock:
+        if not arrival.delivery.replay and not self._warned_of_clock:
             self._warned_of_clock = True
             log.warning(
                 "max_age=%g skips live messages: one was %.0f s old on arrival; check this machine's clock",

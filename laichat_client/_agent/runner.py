@@ -25,12 +25,12 @@ from .._subscription import ALL_TOPICS, AllTopics, Delivery, Intake, Subscriptio
 from .._transport.checks import TopicLike
 from .._transport.scope import FOREVER, Scope
 from ..errors import ChatError, ClosedError, HandlerError
-from .attempts import Attempts
+from .arrival import Arrival
 from .directory import Directory
 from .failures import FailurePolicy
-from .ordering import line_key
+from .invoker import Invoker
+from .ordering import order_key
 from .routing import Handlers
-from .schedule import Arrival
 from .workers import Workers
 
 log = logging.getLogger("laichat_client.agent")
@@ -164,8 +164,8 @@ class Runner:
         directory = Directory(service, self._require_running)
         self._intake.open(settings.topics)
         joined = self._join(set(), service.transport.scope(interrupt=self._require_running)) if settings.join else set()
-        attempts = Attempts(self._handlers, settings.failures, service, self._intake, directory, self._loop)
-        workers = Workers(settings.workers, self._lock, service, self._intake, attempts, self._loop, self._fail)
+        invoker = Invoker(self._handlers, settings.failures, service, self._intake, directory, self._loop)
+        workers = Workers(settings.workers, self._lock, service, self._intake, invoker, self._loop, self._fail)
         self._workers = workers
         self.phase = Lifecycle.RUNNING
         workers.start()
@@ -220,7 +220,7 @@ class Runner:
             if message.author_id == directory.author_id:
                 workers.pass_over(delivery)
                 continue
-            key = line_key(delivery, self._settings.order_by, self._settings.workers)
+            key = order_key(delivery, self._settings.order_by, self._settings.workers)
             generation = self._intake.generation(delivery)
             arrivals.append(Arrival(delivery, generation, arrived_at, taken_at, key, directory.is_task(message)))
         workers.admit(arrivals)

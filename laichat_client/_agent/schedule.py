@@ -24,25 +24,13 @@ import math
 from collections import OrderedDict, deque
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 from .._subscription import Delivery
-from .progress import Progress
+from .arrival import Arrival
+from .record import JobRecord
 
 
-class Arrival(NamedTuple):
-    """A delivery, and what the schedule needs to know about it."""
-
-    delivery: Delivery
-    generation: int
-    arrived_at: float
-    """For ``max_age``: when it would have been taken, but for flow control."""
-    taken_at: float
-    key: Hashable
-    is_task: bool
-
-
-class _State(enum.Enum):
+class JobState(enum.Enum):
     QUEUED = enum.auto()
     STARTED = enum.auto()
     POSTPONED = enum.auto()
@@ -55,13 +43,11 @@ class Job:
 
     id: str
     latest: Arrival
-    arrived_at: float
-    """When the message first arrived, so that a reconnect does not make it too old for ``max_age``."""
     order: int
-    lane: _Lane
-    line: _Line
-    progress: Progress = field(default_factory=Progress)
-    state: _State = _State.QUEUED
+    lane: TopicJobs
+    line: OrderedJobs
+    record: JobRecord = field(default_factory=JobRecord)
+    state: JobState = JobState.QUEUED
     passed_by: bool = False
     """A new stream has gone past it while it was running."""
     place: list[Job] = field(default_factory=list)
@@ -82,14 +68,14 @@ class Job:
 
 
 @dataclass(slots=True, eq=False, repr=False)
-class _Line:
+class OrderedJobs:
     key: Hashable
     jobs: deque[Job] = field(default_factory=deque)
     started: list[Job] = field(default_factory=list)
 
 
 @dataclass(eq=False, repr=False)
-class _Lane:
+class TopicJobs:
     """The jobs of one topic."""
 
     generation: int = 0
@@ -97,7 +83,7 @@ class _Lane:
     """By message id, oldest first."""
     awaiting_replay: OrderedDict[Job, None] = field(default_factory=OrderedDict)
     """Those that the latest stream has neither replayed nor passed by."""
-    lines: dict[Hashable, _Line] = field(default_factory=dict)
+    lines: dict[Hashable, OrderedJobs] = field(default_factory=dict)
     ready: list[tuple[int, Job]] = field(default_factory=list)
     """A heap of the first jobs of lines. Each is checked again when it comes out."""
 
@@ -106,7 +92,7 @@ class _QueuedTasks:
     """The tasks that could borrow, by depth and line, so that looking for one never walks through a backlog."""
 
     def __init__(self) -> None:
-        self._by_depth: dict[int, dict[_Line, dict[Job, None]]] = {}
+        self._by_depth: dict[int, dict[OrderedJobs, dict[Job, None]]] = {}
 
     def __bool__(self) -> bool:
         return bool(self._by_depth)
@@ -136,8 +122,8 @@ class Schedule:
     def __init__(self, places: int, is_pending: Callable[[Delivery], bool]) -> None:
         self._free_places = places
         self._is_pending = is_pending
-        self._lanes: dict[str, _Lane] = {}
-        self._ready_lanes: OrderedDict[_Lane, None] = OrderedDict()
+        self._lanes: dict[str, TopicJobs] = {}
+        self._ready_lanes: OrderedDict[TopicJobs, None] = OrderedDict()
         self._postponed: list[tuple[float, int, Job]] = []
         self._queued_tasks = _QueuedTasks()
         self._askers: dict[Job, None] = {}
@@ -161,13 +147,14 @@ class Schedule:
 
     def admit(self, arrival: Arrival) -> None:
         message = arrival.delivery.message
-        lane = self._lanes.get(message.topic_id) or self._lanes.setdefault(message.topic_id, _Lane())
+        lane = self._lanes.get(message.topic_id) or self._lanes.setdefault(message.topic_id, TopicJobs())
         if lane.generation != arrival.generation:
             lane.generation = arrival.generation
             lane.awaiting_replay = OrderedDict.fromkeys(lane.jobs.values())
         job = lane.jobs.get(message.id)
         if job:
-            job.latest = arrival
+            # Keep the first time of arrival, so that a reconnect does not make the message too old for max_age.
+            job.latest = arrival._replace(arrived_at=job.latest.arrived_at)
             job.passed_by = False
             if job in lane.awaiting_replay:
                 self._pass_by(lane, until=job)
@@ -179,21 +166,21 @@ class Schedule:
         if job is job.line.jobs[0]:
             self._offer(job.line)
 
-    def _add(self, lane: _Lane, message_id: str, arrival: Arrival) -> Job:
-        line = lane.lines.get(arrival.key) or lane.lines.setdefault(arrival.key, _Line(arrival.key))
-        job = Job(message_id, arrival, arrival.arrived_at, next(self._order), lane, line)
+    def _add(self, lane: TopicJobs, message_id: str, arrival: Arrival) -> Job:
+        line = lane.lines.get(arrival.key) or lane.lines.setdefault(arrival.key, OrderedJobs(arrival.key))
+        job = Job(message_id, arrival, next(self._order), lane, line)
         lane.jobs[message_id] = job
         line.jobs.append(job)
-        self._set_state(job, _State.QUEUED)
+        self._set_state(job, JobState.QUEUED)
         return job
 
-    def _pass_by(self, lane: _Lane, until: Job | None) -> None:
+    def _pass_by(self, lane: TopicJobs, until: Job | None) -> None:
         """A stream replays in order, so the jobs before one that has arrived are not coming."""
         while lane.awaiting_replay:
             job, _ = lane.awaiting_replay.popitem(last=False)
             if job is until:
                 return
-            if job.state is _State.STARTED:
+            if job.state is JobState.STARTED:
                 job.passed_by = True
             else:
                 self._remove(job)
@@ -203,8 +190,8 @@ class Schedule:
     def start(self, now: float) -> Job | None:
         while self._postponed and self._postponed[0][0] <= now:
             job = heapq.heappop(self._postponed)[2]
-            if job.state is _State.POSTPONED:
-                self._set_state(job, _State.QUEUED)
+            if job.state is JobState.POSTPONED:
+                self._set_state(job, JobState.QUEUED)
                 self._offer(job.line)
         return self._start_first_in_line() or self._start_borrower()
 
@@ -214,7 +201,7 @@ class Schedule:
             _, job = heapq.heappop(lane.ready)
             if lane.ready:
                 self._ready_lanes[lane] = None
-            if job.state is _State.QUEUED and not job.line.started and self._is_pending(job.delivery):
+            if job.state is JobState.QUEUED and not job.line.started and self._is_pending(job.delivery):
                 return self._begin(job, [])
         return None
 
@@ -244,7 +231,7 @@ class Schedule:
         place.append(job)
         job.place = place
         job.line.started.append(job)
-        self._set_state(job, _State.STARTED)
+        self._set_state(job, JobState.STARTED)
         return job
 
     # Asking
@@ -277,7 +264,7 @@ class Schedule:
         if job.passed_by:
             self._remove(job)
             return
-        self._set_state(job, _State.POSTPONED)
+        self._set_state(job, JobState.POSTPONED)
         heapq.heappush(self._postponed, (until, job.order, job))
         self._offer(job.line)  # A task that passed the first in line may have held it up.
 
@@ -290,7 +277,7 @@ class Schedule:
             self._free_places += 1
 
     def _remove(self, job: Job) -> None:
-        self._set_state(job, _State.REMOVED)
+        self._set_state(job, JobState.REMOVED)
         del job.lane.jobs[job.id]
         job.lane.awaiting_replay.pop(job, None)
         job.line.jobs.remove(job)
@@ -299,17 +286,17 @@ class Schedule:
         else:
             job.lane.lines.pop(job.line.key, None)
 
-    def _offer(self, line: _Line) -> None:
+    def _offer(self, line: OrderedJobs) -> None:
         """Let the first in line start when a place is free."""
         job = line.jobs[0]
-        if job.state is _State.QUEUED:
+        if job.state is JobState.QUEUED:
             heapq.heappush(job.lane.ready, (job.order, job))
             self._ready_lanes[job.lane] = None
 
-    def _set_state(self, job: Job, state: _State) -> None:
-        if job.latest.is_task and state is _State.QUEUED:
+    def _set_state(self, job: Job, state: JobState) -> None:
+        if job.latest.is_task and state is JobState.QUEUED:
             self._queued_tasks.add(job)
-        elif job.latest.is_task and job.state is _State.QUEUED:
+        elif job.latest.is_task and job.state is JobState.QUEUED:
             self._queued_tasks.remove(job)
         job.state = state
 

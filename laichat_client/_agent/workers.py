@@ -22,9 +22,10 @@ from .._process.signals import Condition
 from .._subscription import Delivery, Intake
 from .._transport.scope import INTERRUPT_INTERVAL, Interrupt
 from ..models import Message
-from .attempts import Attempts
+from .arrival import Arrival
 from .failures import Outcome
-from .schedule import Arrival, Job, Schedule
+from .invoker import Invoker
+from .schedule import Job, Schedule
 
 _POLL_INTERVAL_WITH_A_STREAM = 10.0
 _CANCEL_GRACE = 0.5
@@ -38,7 +39,7 @@ class Workers:
         lock: threading.RLock,
         service: Service,
         intake: Intake,
-        attempts: Attempts,
+        invoker: Invoker,
         loop: HandlerLoop,
         fail: Callable[[BaseException], None],
     ) -> None:
@@ -49,7 +50,7 @@ class Workers:
         self._marking = threading.RLock()  # So that the workers do not queue for the subscription's lock.
         self._service = service
         self._intake = intake
-        self._attempts = attempts
+        self._invoker = invoker
         self._loop = loop
         self._fail = fail
         self._context = contextvars.copy_context()
@@ -100,7 +101,7 @@ class Workers:
 
     def abandon(self) -> None:
         """Cancel the async handlers, and give them a moment to clean up."""
-        cancelled = self._attempts.cancel_async_handlers()
+        cancelled = self._invoker.cancel_async_handlers()
         with self._lock:
             self._changed.wait_until(lambda: cancelled.isdisjoint(self._at_work), monotonic() + _CANCEL_GRACE)
 
@@ -188,7 +189,7 @@ class Workers:
         while work:
             job, attempt = work
             try:
-                outcome = self._context.copy().run(self._attempts.make, job, attempt)
+                outcome = self._context.copy().run(self._invoker.run, job, attempt)
             except Exception as error:  # Logging has failed, or this is a child that the handler forked.
                 if os.getpid() != self._pid:
                     raise
@@ -213,7 +214,7 @@ class Workers:
                 # Another thread takes the next job, or else watches the postponed ones.
                 if self._idle_threads and (schedule.may_start or next_due is not None):
                     self._has_work.notify()
-                default_step = "reply" if job.progress.last_error is None else "error"
+                default_step = "reply" if job.record.last_error is None else "error"
                 attempt = Attempt(self._service, self, job.id, default_step)
                 self._at_work[attempt] = job
                 return job, attempt

@@ -3,17 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 from .._transport.status import AMBIGUOUS_GRACE, ErrorKind, RetryPolicy, classify
-
-if TYPE_CHECKING:
-    from .routing import Route
+from .routing import Route
 
 _WARNING_INTERVAL = 60.0
 
 
-class Progress:
+class JobRecord:
     route: Route | None = None
     """The choice is kept. If it were asked again, a filter could disown the message that its handler failed on."""
     failures = 0

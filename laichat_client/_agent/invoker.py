@@ -18,12 +18,12 @@ from ..errors import ClosedError
 from ..models import AuthorType
 from .answers import Answers
 from .directory import Directory
-from .failures import PROCESSED, VOID, FailurePolicy, Failures, Outcome
+from .failures import PROCESSED, VOID, FailureJudge, FailurePolicy, Outcome
 from .routing import Handlers, Kind, Route
 from .schedule import Job
 
 
-class Attempts:
+class Invoker:
     """Any number of workers may use it at once."""
 
     def __init__(
@@ -40,25 +40,25 @@ class Attempts:
         self._intake = intake
         self._directory = directory
         self._loop = loop
-        self._failures = Failures(policy, service.transport, intake, directory)
+        self._judge = FailureJudge(policy, service.transport, intake, directory)
         self._answers = Answers(service, directory.author_id)
         self._tasks: dict[Attempt, HandlerTask] = {}
         self._pid = os.getpid()
 
-    def make(self, job: Job, attempt: Attempt) -> Outcome:
+    def run(self, job: Job, attempt: Attempt) -> Outcome:
         """Try the job once. Call this in a fresh copy of the context variables."""
         attempt.enter()
         try:
-            if job.progress.last_error is None:
+            if job.record.last_error is None:
                 self._route(job, attempt)
             else:
-                self._call_on_error(job, attempt, job.progress.last_error)
+                self._call_on_error(job, attempt, job.record.last_error)
         except BaseException as raised:
             if os.getpid() != self._pid:  # A child that the handler forked must not carry on as a worker.
                 raise
             if attempt.is_void or (isinstance(raised, ClosedError) and self._intake.is_stopped()):
                 return VOID
-            return self._failures.judge(job, attempt, raised, has_on_error=self._handlers.on_error is not None)
+            return self._judge.outcome_of(job, attempt, raised, has_on_error=self._handlers.on_error is not None)
         return VOID if attempt.is_void else PROCESSED
 
     def cancel_async_handlers(self) -> set[Attempt]:
@@ -70,8 +70,8 @@ class Attempts:
         return set(tasks)
 
     def _route(self, job: Job, attempt: Attempt) -> None:
-        chosen = job.progress.route
-        routes = iter([chosen]) if chosen else self._handlers.candidates(job, self._directory)
+        chosen = job.record.route
+        routes = iter([chosen]) if chosen else self._handlers.candidates(job.latest, self._directory)
         first = next(routes, None)
         # Hooks are entered only for a message that a handler may take.
         if first is None or (first.when is None and self._is_answered(first, job, attempt)):
@@ -81,7 +81,7 @@ class Attempts:
         self._within_hooks(attempt, delivery, lambda: self._handle(job, attempt, delivery, chain([first], routes)))
 
     def _handle(self, job: Job, attempt: Attempt, delivery: Delivery, routes: Iterator[Route]) -> None:
-        is_first_run = job.progress.route is None
+        is_first_run = job.record.route is None
         for route in routes:
             if not is_first_run or route.when is None or checks.decision(route.when(delivery)):
                 break
@@ -95,7 +95,7 @@ class Attempts:
             return
         if is_first_run and route.kind is Kind.MESSAGE and delivery.message.author_type is AuthorType.AGENT:
             self._directory.count_exchange(delivery.message)
-        job.progress.choose(route)
+        job.record.choose(route)
         attempt.expect_single_reply(route.skip_answered)
         self._finish(route.handler(delivery), attempt)
 
@@ -107,7 +107,7 @@ class Attempts:
 
     def _is_answered(self, route: Route, job: Job, attempt: Attempt) -> bool:
         latest = job.latest
-        if not route.skip_answered or not latest.delivery.replay or job.progress.route:
+        if not route.skip_answered or not latest.delivery.replay or job.record.route:
             return False
         with open_scope(self._service, attempt, None) as scope:
             return self._answers.has_answer(latest.delivery.message, latest.generation, scope)
