@@ -1,4 +1,5 @@
 import os
+import signal
 from contextlib import ExitStack, closing
 
 import pytest
@@ -10,6 +11,12 @@ from .support.services import FakeService, PeerService
 def pytest_addoption(parser):
     parser.addoption("--peer", action="store_true", help="run the tests of the `service` fixture on the grpc-go peer")
     parser.addoption("--soak", action="store_true", help="run the chaos test at full length")
+
+
+def pytest_configure():
+    # A shell starts a background job with SIGINT ignored. The tests' children would inherit that, and miss Ctrl-C.
+    if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_collection_modifyitems(config, items):

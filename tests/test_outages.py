@@ -270,6 +270,7 @@ def test_a_wait_that_cannot_read_everything_in_time_raises(fake):
     assert fake.calls("History") < 8  # The whole topic has ten pages.
 
 
+@pytest.mark.posix
 def test_a_connection_on_which_an_alarm_struck_takes_no_further_call(fake):
     source = """
         import signal

@@ -35,6 +35,7 @@ BLOCKING_CALLS = {
 }
 
 
+@pytest.mark.posix
 @pytest.mark.parametrize("name", BLOCKING_CALLS)
 def test_ctrl_c_ends_every_blocking_call(service, name):
     method, setup, blocked = BLOCKING_CALLS[name]
@@ -85,6 +86,7 @@ for moment in range(1, 70):
         child.succeed(timeout=25)
 
 
+@pytest.mark.posix
 @pytest.mark.parametrize("busy", [False, True])
 def test_close_in_a_real_signal_handler_stores_the_marks(service, busy):
     service.backlog(3000 if busy else 1)
@@ -129,6 +131,7 @@ needs_a_child_that_connects = pytest.mark.skipif(
 QUIET_FORK = "import warnings; warnings.filterwarnings('ignore', '.*multi-threaded')"
 
 
+@pytest.mark.posix
 @needs_a_child_that_connects
 def test_a_used_client_works_in_forked_children_and_still_in_the_parent(service):
     with script(
@@ -167,6 +170,7 @@ def test_under_gevent_many_streams_and_calls_run_side_by_side(service):
     assert all(service.cursor(topic=topic) for topic in topics)
 
 
+@pytest.mark.posix
 def test_under_gevent_a_signal_handler_may_close(service):
     (sequence,) = service.backlog(1)
     service.delay("Acknowledge", 0.3)
@@ -202,6 +206,7 @@ def test_under_gevent_a_signal_that_strikes_the_reader_reaches_the_application(s
         assert child.finish(20) == (status, "", "")
 
 
+@pytest.mark.posix
 @needs_a_child_that_connects
 def test_under_gevent_a_forked_child_of_a_used_client_works_and_exits(service):
     lines = ["client.list_topics()", "for _ in range(3): forked(client.list_topics), forked(lambda: None)"]
@@ -230,6 +235,7 @@ def test_clients_of_the_fake_bypass_a_proxy_from_the_environment(fake):
     assert fake.connections() == 0
 
 
+@pytest.mark.posix
 def test_ctrl_c_at_any_moment_stays_a_keyboard_interrupt_and_loses_nothing(service):
     said = service.backlog(3000)
     source = f"""
@@ -267,6 +273,7 @@ print(min(set(range(1, {said[-1]} + 2)) - set(seen)))
     assert service.cursor() < first_unprocessed
 
 
+@pytest.mark.posix
 @pytest.mark.parametrize("resume", ["next(sub.batches(3))", "[sub.get() for _ in range(3)]", "list(sub.drain())"])
 def test_an_exception_while_a_batch_gathers_loses_none_of_it(service, resume):
     said = service.say(3)
@@ -332,6 +339,7 @@ def test_under_gevent_an_async_handler_is_refused(service):
         assert "ConfigError: the handler is async, which does not work under gevent" in child.finish(20)[2]
 
 
+@pytest.mark.posix
 def test_a_process_that_runs_out_of_descriptors_is_told_so(service):
     for number in range(40):
         service.add_topic(f"topic-{number}")
@@ -340,6 +348,7 @@ def test_a_process_that_runs_out_of_descriptors_is_told_so(service):
         assert "run out of file descriptors" in child.finish(20)[2].splitlines()[-1]
 
 
+@pytest.mark.posix
 def test_after_ctrl_c_not_even_grpcs_frames_show_the_token(service):
     service.delay("ListTopics", 60)
     source = """
