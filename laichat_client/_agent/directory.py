@@ -12,7 +12,7 @@ from typing import NamedTuple
 from .._calls.service import Service
 from .._process.clock import monotonic
 from .._transport.scope import Interrupt, Scope
-from ..errors import ChatError, NotFoundError
+from ..errors import ChatError, ConfigError, NotFoundError
 from ..models import Message
 from . import mentions
 
@@ -48,6 +48,20 @@ class Directory:
         """Lookups wait out no outage, or messages that need one would take every worker."""
         return self._service.transport.scope(interrupt=self._interrupt)
 
+    @property
+    def name(self) -> str:
+        """A name by which people can mention the agent, or an empty string if its profile has none."""
+        me = self._me
+        return next(filter(str.strip, [me.agent_id, me.display_name, *me.aliases.values()]), "")
+
+    def require_name(self) -> None:
+        """Without a name the agent would recognise no mention, and would acknowledge each one unanswered."""
+        if not self.name:
+            raise ConfigError(
+                "a handler waits for the agent's name, but its profile has no agent id, display name or alias; "
+                "give it a name with client.update_profile(display_name=...)"
+            )
+
     def is_task(self, message: Message) -> bool:
         """Whether the message is delegated to this agent."""
         delegation = message.delegation
@@ -65,6 +79,7 @@ class Directory:
             # were read after a message arrived are right for it, and for all that arrived with it.
             if self._names_read_at <= arrived_at:
                 self._read_names(began)
+        self.require_name()  # The name may have been erased since the start, or the handler added since.
         return mentions.mentions(text, [self._me.display_name, *self._me.aliases.values()])
 
     def _read_names(self, wanted_since: float) -> None:

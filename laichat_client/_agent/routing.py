@@ -41,6 +41,11 @@ class Route:
     reply_to_me: bool = False
     include_agents: bool = True
 
+    @property
+    def routes_by_name(self) -> bool:
+        """Whether a filter looks for the agent's name in the text. An agent without a name then refuses to start."""
+        return self.mentioned
+
     def shadows(self, later: Route) -> bool:
         """Whether this route has the same filters as a later one, and so takes all its messages."""
         return self._filters() == later._filters() and (self.when is None or _is_same_function(self.when, later.when))

@@ -162,6 +162,8 @@ class Runner:
         settings = self._settings
         self._require_running()
         directory = Directory(service, self._require_running)
+        if any(route.routes_by_name for route in self._handlers.routes):
+            directory.require_name()
         self._intake.open(settings.topics)
         joined = self._join(set(), service.transport.scope(interrupt=self._require_running)) if settings.join else set()
         invoker = Invoker(self._handlers, settings.failures, service, self._intake, directory, self._loop)
