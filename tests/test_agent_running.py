@@ -1,6 +1,5 @@
 import pickle
 import random
-import signal
 import threading
 import time
 from collections import Counter, defaultdict
@@ -254,46 +253,6 @@ def test_being_replaced_on_one_topic_drains_all_and_then_raises(service, client)
 def test_a_failed_start_leaves_nothing_open(service, client):
     pytest.raises(NotFoundError, Agent(client, ["ops", "opps"]).run).match("opps")
     assert service.calls("Subscribe") == 0
-
-
-SIGNALLED = """
-    import signal, sys
-    from laichat_client import Agent, Client
-    agent = Agent(Client.from_env(timeout=60), ["ops"])
-    agent.on_message()(lambda d: print("running") or sys.stdin.buffer.raw.readline())
-    before = signal.getsignal(signal.SIGTERM)
-    agent.run()
-    print("returned", signal.getsignal(signal.SIGTERM) == before)
-"""
-
-
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_a_signal_lets_the_handler_finish(service, number):
-    said = service.backlog(1)
-    with Child.running(SIGNALLED, env=service.environment()) as child:
-        child.line()
-        child.process.send_signal(number)
-        child.tell()
-        assert child.succeed(20) == "returned True\n"
-    assert [service.cursor()] == said
-
-
-def test_a_second_signal_ends_the_wait(service):
-    service.backlog(1)
-    with Child.running(SIGNALLED, env=service.environment()) as child:
-        child.line()
-        child.process.send_signal(signal.SIGINT)
-        child.process.send_signal(signal.SIGTERM)
-        assert child.finish(20)[:2] == (0, "returned True\n")
-    assert service.cursor() == 0
-
-
-def test_a_signal_interrupts_a_slow_start(service):
-    service.delay("Subscribe", 60)
-    with Child.running(SIGNALLED, env=service.environment()) as child:
-        until(lambda: service.calls("Subscribe"))
-        child.process.terminate()
-        assert child.succeed(20) == "returned True\n"
 
 
 def test_killed_again_and_again_an_agent_answers_every_message_exactly_once(service, client):

@@ -6,6 +6,7 @@ import gc
 import signal
 import threading
 
+import anyio
 import pytest
 
 from laichat_client import Agent, HandlerError, NotFoundError, SubscriptionReplacedError
@@ -123,6 +124,35 @@ def test_one_cancellation_spares_an_agent_that_is_draining_after_a_takeover(fake
     assert held.events == ["started"] and fake.server.messages("ops")[-1].content == "done"
 
 
+@pytest.mark.parametrize("way", ["serve", "serve after a stop", "async with"])
+def test_cancelling_an_anyio_task_group_drains(fake, way):
+    held = Held(fake)
+    ended_by = []
+
+    async def run_agent():
+        try:
+            if way == "async with":
+                async with held.agent:
+                    await anyio.sleep_forever()
+            await held.agent.serve()
+        except asyncio.CancelledError:
+            ended_by.append("cancellation")
+            raise
+
+    async def main():
+        async with anyio.create_task_group() as group:
+            group.start_soon(run_agent)
+            await soon(lambda: held.events)
+            if way == "serve after a stop":
+                held.agent.stop()
+            group.cancel_scope.cancel()
+            asyncio.get_running_loop().call_later(0.3, setattr, held, "released", True)
+        assert asyncio.all_tasks() == {asyncio.current_task()}
+
+    anyio.run(main)
+    assert (held.events, fake.cursor(), ended_by) == (["started"], 1, ["cancellation"])
+
+
 def test_cancelling_a_start_leaves_nothing_running(fake):
     agent = Agent(fake.client(timeout=60), ["ops"])
     agent.on_message()(print)
@@ -238,6 +268,7 @@ TWO_AGENTS = """
 """
 
 
+@pytest.mark.posix
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_one_signal_drains_every_agent_that_is_serving(fake, number):
     topics = [fake.topic_id, fake.add_topic("dev")]

@@ -6,11 +6,11 @@ import asyncio
 import logging
 import re
 from collections.abc import Callable, Hashable, Iterable
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any, TypeVar
 
 from .._client import Client, service_of, topic_list
-from .._process.event_loop import ApplicationLoop, HandlerLoop
+from .._process.event_loop import ApplicationLoop, HandlerLoop, is_cancelled_by_anyio, shield_from_anyio
 from .._process.signals import SIGNAL_CHECK_INTERVAL
 from .._process.threads import in_thread
 from .._subscription import ALL_TOPICS, AllTopics, Delivery, Position, SubscriptionOptions, SubscriptionStats
@@ -22,7 +22,7 @@ from ..models import Topic
 from .failures import FailurePolicy
 from .routing import Handlers, Kind, Route, check_handler, compile_pattern
 from .runner import AgentHealth, Runner, Settings
-from .signals import stopping_on_free_signals, stopping_on_signals
+from .signals import ignoring_copy_of_ctrl_c, stopping_on_free_signals, stopping_on_signals
 
 log = logging.getLogger("laichat_client.agent")
 
@@ -182,7 +182,11 @@ class Agent:
         return hook
 
     def run(self) -> None:
-        """Block until ``stop``, or on the main thread until SIGINT or SIGTERM; a second signal ends the drain.
+        """Block until ``stop``, or on the main thread until SIGINT, SIGTERM or Windows' Ctrl-Break.
+
+        Signals within a second of the first are one stop, and a later one abandons the running handlers.
+        The agent logs that it is ready, and that it is stopping. If logging is not set up and standard
+        error is a terminal, it writes those two lines there instead.
 
         Raises ``HandlerError``, ``SubscriptionReplacedError`` or whatever else ended a subscription,
         after running handlers have finished and the marks are flushed.
@@ -198,13 +202,15 @@ class Agent:
         """Like ``run``, but async handlers run on the caller's event loop, which is never blocked.
 
         Cancelling it drains the handlers and then raises; cancelling an agent that was told to stop
-        abandons them. It takes SIGINT and SIGTERM only if nobody else has, and one signal stops every
-        agent that serves.
+        abandons them. anyio's cancel scopes and deadlines never abandon them, so use ``drain_timeout``
+        there. It takes the signals only if nobody else has, and one signal stops every agent that serves.
         """
         runner = self._begin(ApplicationLoop, in_background=False)
         try:
-            with stopping_on_free_signals(runner):
+            with stopping_on_free_signals(runner) as signals:
                 await _outlast_cancellation(runner, runner.run)
+                if seconds := signals.wait_for_copy():
+                    await asyncio.sleep(seconds)
         finally:
             await self._end_on_loop(runner)
 
@@ -237,12 +243,13 @@ class Agent:
             raise
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, kind: object = None, error: BaseException | None = None, *_: object) -> None:
         """Stop, wait, and raise what ``run`` would."""
         assert self._runner
         try:
-            self._runner.stop()
-            self._runner.wait()
+            with ignoring_copy_of_ctrl_c(error):
+                self._runner.stop()
+                self._runner.wait()
         finally:
             self._end()
 
@@ -251,19 +258,21 @@ class Agent:
         runner = self._begin(ApplicationLoop, in_background=True)
         try:
             await _outlast_cancellation(runner, runner.start)
-        except BaseException:
-            await self.__aexit__()  # A start that was cancelled may have got as far as running handlers.
+        except BaseException as error:
+            # A start that was cancelled may have got as far as running handlers.
+            await self.__aexit__(type(error), error)
             raise
         return self
 
-    async def __aexit__(self, *_: object) -> None:
+    async def __aexit__(self, kind: object = None, error: BaseException | None = None, *_: object) -> None:
         """Stop, wait, and raise what ``serve`` would. Cancelling this abandons the handlers."""
         assert self._runner and self._loop
         runner = self._runner
         runner.stop()
         try:
             if not self._loop.is_closed():
-                await _outlast_cancellation(runner, runner.wait)
+                with ignoring_copy_of_ctrl_c(error):
+                    await _outlast_cancellation(runner, runner.wait)
         finally:
             await self._end_on_loop(runner)
 
@@ -354,13 +363,15 @@ async def _outlast_cancellation(runner: Runner, blocking: Callable[[], None]) ->
     finished = in_thread(blocking)
     cancellation = None
     while not finished.done():
-        try:
-            # Python runs signal handlers only when the main thread wakes, and another thread may have got the signal.
-            await asyncio.wait([finished], timeout=SIGNAL_CHECK_INTERVAL)
-        except asyncio.CancelledError as error:
-            # After a takeover, a task group may cancel an agent that is draining. Nobody has asked to hurry then.
-            runner.stop(hurry=cancellation is not None or runner.was_told_to_stop())
-            cancellation = error
+        with shield_from_anyio() if runner.is_stopping() else nullcontext():
+            try:
+                # Python runs signal handlers only when the main thread wakes, and another thread may get the signal.
+                await asyncio.wait([finished], timeout=SIGNAL_CHECK_INTERVAL)
+            except asyncio.CancelledError as error:
+                # After a takeover, a task group may cancel an agent that is draining. Nobody has asked to hurry then.
+                is_second_request = cancellation is not None or runner.was_told_to_stop()
+                runner.stop(hurry=is_second_request and not is_cancelled_by_anyio())
+                cancellation = error
     finished.result()
     if cancellation:
         raise cancellation

@@ -29,6 +29,7 @@ from .arrival import Arrival
 from .directory import Directory
 from .failures import FailurePolicy
 from .invoker import Invoker
+from .notices import Notices
 from .ordering import order_key
 from .routing import Handlers
 from .workers import Workers
@@ -94,7 +95,9 @@ class Runner:
         self._lock = reentrant_lock()  # Re-entrant, since a signal handler may stop the agent.
         self._changed = Condition(self._lock)
         self._workers: Workers | None = None
+        self._notices = Notices(may_print=not in_background)
         self._hurrying = False
+        self._stopped_by_signal = False
         self._failure: BaseException | None = None
 
     def start(self) -> None:
@@ -112,8 +115,10 @@ class Runner:
         self.start()
         self.wait()
 
-    def stop(self, *, hurry: bool = False) -> None:
+    def stop(self, *, hurry: bool = False, by_signal: bool = False) -> None:
         """Start nothing new; with ``hurry``, give up on running handlers too. Safe in a signal handler."""
+        if by_signal:  # First, since the dispatcher reads it as soon as the intake has stopped.
+            self._stopped_by_signal = True
         self._intake.stop()
         with self._lock:
             self._hurrying |= hurry
@@ -168,6 +173,7 @@ class Runner:
         joined = self._join(set(), service.transport.scope(interrupt=self._require_running)) if settings.join else set()
         invoker = Invoker(self._handlers, settings.failures, service, self._intake, directory, self._loop)
         workers = Workers(settings.workers, self._lock, service, self._intake, invoker, self._loop, self._fail)
+        self._notices.ready(directory.name or directory.author_id, list(self.stats()))
         self._workers = workers
         self.phase = Lifecycle.RUNNING
         workers.start()
@@ -231,6 +237,7 @@ class Runner:
         # A HandlerError has been logged already, and run() raises the others soon enough.
         if self._in_background and self._failure is not None and not isinstance(self._failure, HandlerError):
             log.error("the agent is stopping: %s", self._failure)
+        self._notices.draining(len(workers.working_times()), by_signal=self._stopped_by_signal)
         timeout = self._settings.drain_timeout
         unfinished = workers.drain(lambda: self._hurrying, None if timeout is None else monotonic() + timeout)
         if unfinished:

@@ -1,43 +1,62 @@
-"""Stopping agents on SIGINT and SIGTERM. The first signal drains them, and the second abandons their handlers."""
+"""Stopping agents on signals. The first one drains them, and a later one abandons their handlers.
+
+One Ctrl-C often arrives twice. The terminal or a supervisor signals the whole process group, and a launcher in
+that group, such as ``uv run``, passes its own copy on as well. So signals that come close together are one stop.
+"""
 
 from __future__ import annotations
 
+import asyncio
 import os
 import signal
+import sys
+import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from types import FrameType
 from typing import Any
 
-from .._process.signals import on_main_thread
+from .._process.clock import monotonic
+from .._process.signals import STOP_SIGNALS, on_main_thread
 from .runner import Lifecycle, Runner
 
-_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+_ONE_STOP = 1.0
+"""Signals within this many seconds of the first are copies of it."""
+_WAIT_FOR_COPY = 0.4  # uv passes SIGINT on after 0.2 s.
 
 
 class _StoppedWhileStarting(KeyboardInterrupt):
     """Ends the blocking calls of a start at once."""
 
 
-class _SignalHandler:
+class SignalHandler:
     def __init__(self, *, interrupts_start: bool) -> None:
         self.runners: list[Runner] = []
         self._interrupts_start = interrupts_start
-        self._pid = os.getpid()
-        self._signalled = False
+        self._first_signal_at: float | None = None
         self._previous: dict[int, Any] = {}
 
     def __call__(self, number: int, _: object) -> None:
-        if os.getpid() != self._pid:
-            # A handler forked, and its child must not swallow the signal that is to end it.
-            signal.signal(number, signal.SIG_DFL)
-            signal.raise_signal(number)
+        now = monotonic()
+        is_first = self._first_signal_at is None
+        if self._first_signal_at is None:
+            self._first_signal_at = now
+        elif now - self._first_signal_at < _ONE_STOP:
             return
-        hurry = self._signalled
-        self._signalled = True
         for runner in list(self.runners):
-            runner.stop(hurry=hurry)
+            runner.stop(hurry=not is_first, by_signal=True)
             if self._interrupts_start and runner.phase is Lifecycle.STARTING:
                 raise _StoppedWhileStarting
+
+    def wait_for_copy(self) -> float:
+        """Return for how many more seconds to keep the signals, once the agent has stopped.
+
+        An idle agent stops before the signal's copy arrives, and that copy would interrupt the application's cleanup.
+        """
+        if self._first_signal_at is None:
+            return 0.0
+        return max(self._first_signal_at + _WAIT_FOR_COPY - monotonic(), 0.0)
 
     def install(self, number: int) -> None:
         self._previous[number] = signal.signal(number, self)
@@ -50,43 +69,96 @@ class _SignalHandler:
 
 @contextmanager
 def stopping_on_signals(runner: Runner) -> Iterator[None]:
-    """For ``run``, which takes both signals for as long as it blocks the main thread."""
+    """For ``run``, which takes the signals for as long as it blocks the main thread."""
     if not on_main_thread():
         yield
         return
-    handler = _SignalHandler(interrupts_start=True)
+    handler = SignalHandler(interrupts_start=True)
     handler.runners.append(runner)
     try:
         with suppress(_StoppedWhileStarting):
-            for number in _SIGNALS:
+            for number in STOP_SIGNALS:
                 handler.install(number)
             yield
+        time.sleep(handler.wait_for_copy())
     finally:
         handler.uninstall()
 
 
 @contextmanager
-def stopping_on_free_signals(runner: Runner) -> Iterator[None]:
+def stopping_on_free_signals(runner: Runner) -> Iterator[SignalHandler]:
     """For ``serve``, which leaves the signals to a web server that has them. Agents that serve share one handler."""
-    if not on_main_thread():
-        yield
-        return
-    current = {number: signal.getsignal(number) for number in _SIGNALS}
-    shared = [one for one in current.values() if isinstance(one, _SignalHandler)]
-    handler = shared[0] if shared else _SignalHandler(interrupts_start=False)
+    current = {number: signal.getsignal(number) for number in STOP_SIGNALS} if on_main_thread() else {}
+    shared = [one for one in current.values() if isinstance(one, SignalHandler)]
+    handler = shared[0] if shared else SignalHandler(interrupts_start=False)
     handler.runners.append(runner)
     try:
-        for number in _SIGNALS:
+        for number in current:
             if _is_default(current[number]):
                 handler.install(number)
-        yield
+        yield handler
     finally:
         handler.runners.remove(runner)
         if not handler.runners:
             handler.uninstall()
 
 
+@contextmanager
+def ignoring_copy_of_ctrl_c(error: BaseException | None) -> Iterator[None]:
+    """For the drain at the end of ``with agent``, given the exception that has ended the block.
+
+    The application has the signals there. If Ctrl-C has ended the block, its copy must not end the drain too.
+    """
+    previous = signal.getsignal(signal.SIGINT)
+    # asyncio.run() turns Ctrl-C into a cancellation.
+    may_be_ctrl_c = isinstance(error, (KeyboardInterrupt, asyncio.CancelledError))
+    if not (may_be_ctrl_c and on_main_thread() and callable(previous) and _is_default(previous)):
+        yield
+        return
+    began = monotonic()
+
+    def pass_on_later_signals(number: int, frame: FrameType | None) -> None:
+        if monotonic() - began >= _ONE_STOP:
+            previous(number, frame)
+
+    signal.signal(signal.SIGINT, pass_on_later_signals)
+    try:
+        yield
+    finally:
+        if signal.getsignal(signal.SIGINT) is pass_on_later_signals:
+            signal.signal(signal.SIGINT, previous)
+
+
 def _is_default(handler: object) -> bool:
     # Since Python 3.11, asyncio.run() installs a handler for SIGINT. It would cancel the handlers at work.
     is_asyncios = getattr(getattr(handler, "func", None), "__module__", "") == "asyncio.runners"
     return handler is signal.SIG_DFL or handler is signal.default_int_handler or is_asyncios
+
+
+# A forked child inherits the agent's signal handler, and has no agent to stop. Python would not even run that
+# handler while the child is busy in C, so terminate() could not end it. The child gets the default action instead.
+# Python drops a signal that reaches a child before its fork hooks have run, so the signals are blocked until then.
+
+if sys.platform != "win32":
+    _forking = threading.local()
+
+    def _taken_signals() -> set[int]:
+        return {number for number in STOP_SIGNALS if isinstance(signal.getsignal(number), SignalHandler)}
+
+    def _block_before_fork() -> None:
+        taken = _taken_signals()
+        newly_blocked = taken - signal.pthread_sigmask(signal.SIG_BLOCK, taken)
+        # Under gevent, another greenlet of this thread may be in the middle of a fork too.
+        vars(_forking).setdefault("blocked", set()).update(newly_blocked)
+
+    def _unblock_after_fork() -> None:
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, vars(_forking).pop("blocked", ()))
+
+    def _reset_in_child() -> None:
+        taken = _taken_signals()
+        for number in taken:
+            signal.signal(number, signal.SIG_DFL)
+        _unblock_after_fork()
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, taken)  # That other greenlet may have blocked them.
+
+    os.register_at_fork(before=_block_before_fork, after_in_parent=_unblock_after_fork, after_in_child=_reset_in_child)

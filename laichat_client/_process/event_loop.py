@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import math
 import os
 import queue
+import sys
 import threading
 from collections.abc import Awaitable, Callable
 
@@ -25,6 +27,22 @@ class LoopEndedError(Exception):
 def require_threads(name: str) -> None:
     if greenlets.under_gevent():
         raise ConfigError(f"{name} is async, which does not work under gevent; write a plain function")
+
+
+def shield_from_anyio() -> contextlib.AbstractContextManager[object]:
+    """Keep anyio's cancellations out of a block. asyncio's own still get in.
+
+    Once an anyio scope is cancelled, anyio cancels its tasks again at every ``await``, so none of them could wait
+    for anything. The SDK does not depend on anyio: if nobody has imported it, there is no such scope.
+    """
+    anyio = sys.modules.get("anyio")
+    return anyio.CancelScope(shield=True) if anyio else contextlib.nullcontext()
+
+
+def is_cancelled_by_anyio() -> bool:
+    """Whether the current task is in a cancelled anyio scope, and outside a shield."""
+    anyio = sys.modules.get("anyio")
+    return anyio is not None and anyio.current_effective_deadline() == -math.inf
 
 
 class HandlerLoop:
@@ -78,7 +96,8 @@ class ApplicationLoop(HandlerLoop):
         """Leave no task behind."""
         if not self._released.done():
             self._released.set_result(None)
-        await asyncio.wait([self._watcher])
+        with shield_from_anyio():
+            await asyncio.wait([self._watcher])
 
     async def _watch(self) -> None:
         await self._released

@@ -7,6 +7,7 @@ such loops; move them out, or into a function.
 
 from __future__ import annotations
 
+import signal
 import sys
 import threading
 from collections.abc import Callable
@@ -15,6 +16,11 @@ from typing import cast
 from .clock import monotonic
 
 SIGNAL_CHECK_INTERVAL = 0.2
+
+STOP_SIGNALS = [signal.SIGINT, signal.SIGTERM]
+"""The signals that ask a program to stop."""
+if sys.platform == "win32":
+    STOP_SIGNALS.append(signal.SIGBREAK)  # No process can send SIGTERM there, so supervisors send Ctrl-Break.
 
 
 def on_main_thread() -> bool:

@@ -1,0 +1,47 @@
+"""The two lines in which an agent says that it is ready, and that it is stopping."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import sys
+
+from .._transport.text import printable
+
+log = logging.getLogger("laichat_client.agent")
+
+_MOST_TOPICS_NAMED = 10
+
+
+class Notices:
+    """A first bot sets up no logging, and would look dead in its terminal. Everywhere else the lines are logged."""
+
+    def __init__(self, *, may_print: bool) -> None:
+        self._may_print = may_print
+
+    def ready(self, name: str, slugs: list[str]) -> None:
+        topics = ", ".join(slugs[:_MOST_TOPICS_NAMED]) or "no topic yet"
+        if len(slugs) > _MOST_TOPICS_NAMED:
+            topics += f" and {len(slugs) - _MOST_TOPICS_NAMED} more"
+        self._say(f"Ready as {name}, listening to {topics}.")
+
+    def draining(self, busy: int, *, by_signal: bool) -> None:
+        """Only after a first signal does another one hurry the drain, so only then does the line say so."""
+        handlers = "1 handler" if busy == 1 else f"{busy} handlers"
+        waiting = f"Stopping: waiting for {handlers} to finish." if busy else "Stopping."
+        self._say(f"{waiting} Press Ctrl-C again to stop at once." if by_signal else waiting)
+
+    def _say(self, line: str) -> None:
+        line = printable(line)
+        if self._may_print and not log.hasHandlers() and _stderr_is_terminal():
+            with contextlib.suppress(OSError):  # A terminal that has hung up must not cut the drain short.
+                print(line, file=sys.stderr, flush=True)
+        else:
+            log.info("%s", line)
+
+
+def _stderr_is_terminal() -> bool:
+    try:
+        return sys.stderr.isatty()
+    except (AttributeError, ValueError):  # It is None under pythonw, and a daemon may have closed it.
+        return False
