@@ -19,7 +19,7 @@ from laichat_client import (
     RpcError,
     UnavailableError,
 )
-from laichat_client._agent import progress
+from laichat_client._agent import record
 from laichat_client._calls import attempt
 from laichat_client._transport import transport
 
@@ -38,7 +38,7 @@ def contents(service):
 def no_grace(monkeypatch):
     """Ends the 30 s for ambiguous errors at once, so that only a cheap read can explain a wait."""
     monkeypatch.setattr(attempt, "AMBIGUOUS_GRACE", 0.0)
-    monkeypatch.setattr(progress, "AMBIGUOUS_GRACE", 0.0)
+    monkeypatch.setattr(record, "AMBIGUOUS_GRACE", 0.0)
 
 
 @pytest.mark.parametrize("code", AMBIGUOUS)
@@ -176,7 +176,7 @@ def test_a_post_on_the_handlers_loop_does_not_hold_it_through_an_outage(fake):
         until(lambda: fake.cursor() >= question)
 
 
-def test_a_handlers_read_outlasts_a_server_that_has_turned_slow(fake):
+def test_a_handlers_read_is_made_once_when_the_server_has_turned_slow(fake):
     agent = Agent(fake.client(), ["ops"])
     contexts = []
     agent.on_message()(lambda d: contexts.append(d.context()))
@@ -187,21 +187,10 @@ def test_a_handlers_read_outlasts_a_server_that_has_turned_slow(fake):
         fake.say(2)
         until(lambda: len(contexts) == 5)
         assert agent.health().failed == 0
-    assert 5 <= fake.calls("BatchGetParticipants") <= 6  # Only the first slow read is made twice.
+    assert fake.calls("BatchGetParticipants") == 5
 
 
-def test_a_slow_read_after_quick_ones_has_all_of_a_short_timeout(fake):
-    with fake.client(timeout=1.7).subscribe("ops") as sub:
-        fake.say()
-        (d,) = take(sub, 1)
-        for _ in range(3):
-            asyncio.run(d.aio.context())
-        fake.delay("BatchGetParticipants", 1.0)
-        assert asyncio.run(d.aio.context())[-1][0] == d.message
-    assert fake.calls("BatchGetParticipants") == 4
-
-
-def test_a_stop_ends_a_read_that_hangs_after_quick_ones(fake):
+def test_a_stop_ends_a_read_that_hangs(fake):
     agent = Agent(fake.client(timeout=600), ["ops"], drain_timeout=None)
     agent.on_message()(lambda d: d.context())
     running = in_thread(agent.run)
@@ -214,18 +203,6 @@ def test_a_stop_ends_a_read_that_hangs_after_quick_ones(fake):
     agent.stop()
     running.result(15)
     assert fake.cursor() == answered[-1]
-
-
-def test_a_read_that_was_interrupted_during_its_first_try_gets_no_second(fake):
-    def interrupt():
-        raise InterruptedError
-
-    service = fake.client()._service
-    for _ in range(3):
-        service.list_topics(service.transport.scope(600, lambda: None))
-    fake.delay("ListTopics", 600)
-    pytest.raises(InterruptedError, service.list_topics, service.transport.scope(600, interrupt))
-    assert fake.calls("ListTopics") == 4
 
 
 def test_a_cancelled_reply_is_not_spared(fake):

@@ -3,20 +3,14 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import contextvars
-import os
-import queue
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import ParamSpec, TypeAlias, TypeVar
+from typing import ParamSpec, TypeVar
 
 P = ParamSpec("P")
 T = TypeVar("T")
-_Mailbox: TypeAlias = "queue.SimpleQueue[Callable[[], None]]"
-
-_IDLE_THREAD_STAYS = 0.1  # Starting a thread for each of many quick calls costs a fifth of their speed.
 
 
 class DaemonThreads(ThreadPoolExecutor):
@@ -28,7 +22,6 @@ class DaemonThreads(ThreadPoolExecutor):
     def __init__(self, thread_name: str) -> None:
         super().__init__()
         self._thread_name = thread_name
-        self._idle: dict[int, list[_Mailbox]] = {}  # By process id, since threads do not survive a fork.
 
     def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
         future: Future[T] = Future()
@@ -42,27 +35,8 @@ class DaemonThreads(ThreadPoolExecutor):
             except BaseException as error:
                 future.set_exception(error)
 
-        idle = self._idle.setdefault(os.getpid(), [])
-        try:
-            mailbox = idle.pop()
-        except IndexError:
-            mailbox = queue.SimpleQueue()
-            threading.Thread(target=_serve, args=[mailbox, idle], name=self._thread_name, daemon=True).start()
-        mailbox.put(run)
+        threading.Thread(target=run, name=self._thread_name, daemon=True).start()
         return future
-
-
-def _serve(mailbox: _Mailbox, idle: list[_Mailbox]) -> None:
-    while True:
-        try:
-            run = mailbox.get(timeout=_IDLE_THREAD_STAYS)
-        except queue.Empty:
-            with contextlib.suppress(ValueError):  # If it is not listed, a call is on its way.
-                idle.remove(mailbox)
-                return
-        else:
-            run()
-            idle.append(mailbox)
 
 
 _threads = DaemonThreads("laichat-call")

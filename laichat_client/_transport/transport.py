@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import logging
 import uuid
 from typing import Any, Generic
@@ -14,7 +13,7 @@ from .._proto import rpc
 from ..errors import ChatError, ClosedError, DeadlineExceededError, RpcError, UnavailableError
 from . import checks
 from .backoff import Backoff, longer_timeout
-from .connection import INTERRUPT_AFTER, Endpoint
+from .connection import Endpoint
 from .pool import Pool, client_closed
 from .scope import Interrupt, Scope, sleep_until
 from .status import ErrorKind, RetryPolicy, classify, failed_to_connect
@@ -22,8 +21,6 @@ from .status import ErrorKind, RetryPolicy, classify, failed_to_connect
 log = logging.getLogger("laichat_client.client")
 
 _LAST_TRY = 0.05  # A pause ends this long before the deadline, to leave time for one more try.
-_QUICK_ANSWER = 0.1
-_ROOM_FOR_A_PLAIN_TRY = 5 * INTERRUPT_AFTER  # If that try is wasted, a slow answer still gets most of the timeout.
 _FIRST_WARNING_AFTER = 10.0
 _WARNING_INTERVAL = 60.0
 
@@ -38,7 +35,6 @@ class Transport:
         self.closed = False
         """Whether the application has begun to close the client. Its last ACKs can still be sent."""
         self._pool = Pool(endpoint, handshake_time=timeout / 2)
-        self._quick_methods: set[rpc.Method[Any, Any]] = set()
 
     def deadline(self, timeout: float | None) -> float:
         """Return when a call that starts now must end."""
@@ -52,11 +48,10 @@ class Transport:
         """Call until it succeeds, fails for good or is ended by its scope. Every call is safe to repeat."""
         self.require_open()
         deadline = scope.end_of_try(self.timeout)
+        interrupt = None if scope.spare else scope.interrupt
         # The first try is made here, because entering tenacity costs a tenth of a whole call.
         try:
-            if scope.interrupt and not scope.spare:
-                return self._interruptible_attempt(method, request, deadline, scope)
-            return self.attempt(method, request, deadline, None, scope.reuse_token)
+            return self.attempt(method, request, deadline, interrupt, scope.reuse_token)
         except ChatError as error:
             if classify(error) is ErrorKind.PERMANENT:
                 raise
@@ -79,26 +74,6 @@ class Transport:
             except (UnavailableError, DeadlineExceededError):
                 self._pool.require_open()
                 raise
-
-    def _interruptible_attempt(
-        self, method: rpc.Method[rpc.Request, rpc.Response], request: rpc.Request, deadline: float, scope: Scope
-    ) -> rpc.Response:
-        """A call that can be interrupted takes a thread of gRPC's, which costs a third of its speed.
-
-        So a method whose last answer was quick gets a plain call first, which ends when an interrupt would be due.
-        """
-        began = monotonic()
-        try:
-            if method in self._quick_methods and deadline - began > _ROOM_FOR_A_PLAIN_TRY:
-                with contextlib.suppress(DeadlineExceededError):
-                    return self.attempt(method, request, began + INTERRUPT_AFTER, None, scope.reuse_token)
-                scope.check()
-            return self.attempt(method, request, deadline, scope.interrupt, scope.reuse_token)
-        finally:
-            if monotonic() - began < _QUICK_ANSWER:
-                self._quick_methods.add(method)
-            else:
-                self._quick_methods.discard(method)
 
     def retry_policy(self) -> RetryPolicy:
         return RetryPolicy(self.endpoint.auth.can_rotate)
