@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import re
+import itertools
 from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -22,7 +22,7 @@ from .._proto import rpc
 from ..errors import ChatError, MessageTooLargeError, RpcError, UnavailableError
 from . import tracing
 from .auth import Authenticator, Bearer
-from .status import failed_to_connect
+from .status import failed_to_connect, http_status, is_missing_route
 from .tls import Tls, tls_hint
 
 MAX_MESSAGE_BYTES = 64 << 20
@@ -69,7 +69,7 @@ class Endpoint:
     auth: Authenticator
     options: dict[str, Any]
     has_answered: bool = False
-    """Whether any call has succeeded, which shows that the TLS settings are right."""
+    """Whether any call or stream has had an answer, which shows that the address and the TLS settings are right."""
 
     def record_answer(self) -> None:
         self.has_answered = True
@@ -136,6 +136,9 @@ class Connection:
         try:
             stub: Any = self._channel.unary_stream(rpc.Subscribe.path, pb.SubscribeRequest.SerializeToString)
             frames = stub(pb.SubscribeRequest(topic_id=topic_id), metadata=bearer.metadata)
+            for first in itertools.islice(frames, 1):
+                self._endpoint.record_answer()
+                yield first
             for frame in frames:  # noqa: UP028 - `yield from` would close a wrapped stream before it is read out.
                 yield frame
             failure: ChatError = UnavailableError("the server ended the stream")
@@ -196,8 +199,11 @@ class Connection:
             return MessageTooLargeError(
                 f"a message is too large for this client (64 MiB by default) or for the server: {details!r}"
             )
-        if code == "UNKNOWN" and re.match(r"(Stream removed \()?Received http2 header with status: 413", raw):
+        if code == "UNKNOWN" and http_status(raw) == 413:
             return MessageTooLargeError("a proxy refused the request as too large (HTTP 413); raise its body limit")
+        if is_missing_route(code, raw) and self._endpoint.has_answered:
+            # The address was right before, so the route is gone only while the service is being deployed.
+            return UnavailableError(details or "no route", advice="a router has no route to the service at present")
         error_class = _ERROR_CLASSES.get(code, RpcError)
         return error_class(details, code, self._advice(RpcError(raw, code), deadline))
 
@@ -206,6 +212,8 @@ class Connection:
         timed_out_here = error.code == "DEADLINE_EXCEEDED" and "Deadline Exceeded" in error.details
         if timed_out_here and monotonic() < deadline - _DEADLINE_SLACK:
             return "gRPC gave up before the timeout; if a test has set the clock back, let gRPC see the real time"
+        if is_missing_route(error.code, error.details):
+            return "a router or web server answers, and has no route to the service; check the address and the routes"
         if not failed_to_connect(error):
             return ""
         if "Too many open files" in error.details:

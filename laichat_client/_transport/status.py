@@ -56,6 +56,20 @@ def failed_to_connect(error: BaseException) -> bool:
     return isinstance(error, RpcError) and error.code == "UNAVAILABLE" and bool(re.match(_NOT_CONNECTED, error.details))
 
 
+def http_status(details: str) -> int | None:
+    """Return the HTTP status that gRPC reports when a proxy has answered in the server's place."""
+    found = re.match(r"(?:Stream removed \()?Received http2 header with status: (\d{3})", details)
+    return int(found[1]) if found else None
+
+
+def is_missing_route(code: str, details: str) -> bool:
+    """Whether an UNIMPLEMENTED is a router's HTTP 404, and not the server's "unknown method".
+
+    A router that speaks gRPC turns the 404 into that status itself, with no message. grpc-go always gives one.
+    """
+    return code == "UNIMPLEMENTED" and (not details or http_status(details) == 404)
+
+
 @dataclass
 class RetryPolicy:
     """What to retry once a first connection has worked. That is more than an ordinary call retries."""

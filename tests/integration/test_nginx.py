@@ -5,7 +5,7 @@ import pytest
 
 from laichat_client import Client, MessageTooLargeError, UnavailableError
 
-from ..support.waiting import clean_environment
+from ..support.waiting import clean_environment, until
 from .programs import EXAMPLES, ask, assert_all_answered_once, free_port, installed
 
 LOOP = EXAMPLES / "plain_loop.py"
@@ -104,3 +104,28 @@ def test_a_post_over_the_proxys_body_limit_is_refused_at_once(client):
 @pytest.mark.parametrize("changes", [{"ssl http2;": "ssl;"}])
 def test_a_proxy_without_http2_is_named(client):
     pytest.raises(UnavailableError, client.list_topics).match("does not offer HTTP/2")
+
+
+def test_the_loop_outlasts_a_deploy_during_which_nginx_has_no_route(fake, nginx, loop, client, tmp_path):
+    def reload(text):
+        config.write_text(text)
+        nginx.process.send_signal(signal.SIGHUP)
+
+    def gets_404():
+        client._transport.retire_connections()
+        try:
+            client.list_topics(timeout=0.5)
+        except UnavailableError as error:
+            return "404" in str(error)
+
+    config = tmp_path / "nginx.conf"
+    routed = config.read_text()
+    client.list_topics()
+    reload(routed.replace("grpc_pass ", "return 404; grpc_pass "))
+    until(gets_404)
+    fake.end_streams()
+    ask(fake.server, 3)
+    loop.wait_for_log("no route to the service")
+    reload(routed)
+    assert_all_answered_once(fake.server)
+    assert loop.stop() == 0
