@@ -8,6 +8,8 @@ from types import CodeType
 
 import pytest
 
+from laichat_client import Agent
+
 from .support.waiting import ROOT, Child, until
 
 PRELUDE = """
@@ -362,3 +364,32 @@ except KeyboardInterrupt as error:
         child.process.send_signal(signal.SIGINT)
         report = child.succeed()
     assert "authorization" in report and service.token("bot") not in report
+
+
+@pytest.mark.posix
+@needs_a_child_that_connects
+def test_a_handlers_forked_child_can_ask_and_reply(fake):
+    source = """
+import multiprocessing
+agent = Agent(client, ["ops"], attempts=1)
+
+def consult(d):
+    signal.alarm(30)
+    d.reply(d.ask({"dba": "Which disk?"}, timeout=20)["dba"].content)
+
+@agent.on_message()
+def handle(d):
+    child = multiprocessing.get_context("fork").Process(target=consult, args=[d])
+    child.start()
+    child.join()
+    print(child.exitcode)
+    agent.stop()
+agent.run()
+"""
+    dba = Agent(fake.client("dba"), ["ops"], join=True)
+    dba.on_delegation()(lambda d: d.reply("The second."))
+    with dba:
+        fake.backlog(1, content="The disk is full.")
+        with script(fake, source, before=QUIET_FORK) as child:
+            assert child.finish()[:2] == (0, "0\n")
+    assert [m.content for m in fake.server.messages("ops")[1:]] == ["Which disk?", "The second.", "The second."]

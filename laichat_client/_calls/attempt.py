@@ -37,17 +37,30 @@ class Host(Protocol):
         """Lend the attempt's place while it waits for answers, and give it a way to wait for the next poll."""
 
 
+class _NoHost:
+    """The host in a child that a handler has forked. The agent, its stop and its workers stay in the parent."""
+
+    def is_stopping(self) -> bool:
+        return False
+
+    def is_on_handlers_loop(self) -> bool:
+        return False
+
+    def asking(self, attempt: Attempt, deadline: float, interrupt: Interrupt) -> AbstractContextManager[Pause | None]:
+        return contextlib.nullcontext()
+
+
 class Attempt:
     """The handler's thread, and any threads and tasks that it starts, may use it."""
 
     def __init__(self, service: Service, host: Host, message_id: str, default_step: str) -> None:
-        self.host = host
         self.default_step = default_step
         self.is_void = False
         """A stop has ended one of its waits, so whatever the handler does next does not count."""
         self.is_over = False
         self.gave_up_on: ChatError | None = None
         """The last error that a call raised after waiting for it to pass. It gets no second grace."""
+        self._host = host
         self._service = service
         self._message_id = message_id
         self._pid = os.getpid()
@@ -56,6 +69,14 @@ class Attempt:
         self._began = monotonic()
         self._calling_since = 0.0
         self._calls: list[None] = []  # One entry for each call in progress. Unlike a counter, a list needs no lock.
+
+    @property
+    def is_in_forked_child(self) -> bool:
+        return self._pid != os.getpid()
+
+    @property
+    def host(self) -> Host:
+        return _NoHost() if self.is_in_forked_child else self._host
 
     def enter(self) -> None:
         """Let the client's calls in this context find the attempt."""
@@ -66,7 +87,7 @@ class Attempt:
         """Return the attempt that a call of this client belongs to, if any."""
         attempt = _current.get()
         # The handler's tasks and forked children inherit its context, and may outlive it.
-        if attempt is None or attempt.is_over or attempt._service is not service or attempt._pid != os.getpid():  # noqa: SLF001
+        if attempt is None or attempt.is_over or attempt._service is not service or attempt.is_in_forked_child:  # noqa: SLF001
             return None
         return attempt
 
@@ -144,7 +165,8 @@ def open_scope(
 ) -> Iterator[Scope]:
     """Build the scope of a call that a handler may make. There, it waits out outages unless it has a timeout."""
     deadline = service.transport.deadline(timeout)
-    if attempt is None:
+    # No stop can reach a forked child, so its calls must not wait without limit.
+    if attempt is None or attempt.is_in_forked_child:
         yield Scope(deadline, cancellation, spare=spare)
         return
 
