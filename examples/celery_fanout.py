@@ -22,7 +22,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from celery import Celery
-from celery.result import AsyncResult
+from celery.result import AsyncResult, denied_join_result
 
 from laichat_client import (
     AuthorType,
@@ -66,8 +66,11 @@ class Job:
             log.warning("the task for message %s is overdue, in state %s", message.id, self.attempts[-1].state)
         if len(self.attempts) == ATTEMPTS:
             raise SystemExit(f"giving up on message {message.id} (sequence {message.sequence}), which stays unmarked")
-        # Expiry spares returning workers the stale copies, and argsrepr keeps the text out of Celery's logs.
-        self.attempts.append(answer.apply_async([message.to_dict()], expires=PATIENCE, argsrepr=message.id))
+        # Celery would subscribe to each result in Redis, and reads those subscriptions only while someone waits in
+        # get(). This program polls instead, so they would pile up. Ruling out get() turns them off.
+        with denied_join_result():
+            # Expiry spares returning workers the stale copies, and argsrepr keeps the text out of Celery's logs.
+            self.attempts.append(answer.apply_async([message.to_dict()], expires=PATIENCE, argsrepr=message.id))
         self.overdue_at = time.monotonic() + PATIENCE
 
 

@@ -52,8 +52,11 @@ class Cluster:
         subscriber.wait_for_log("listening")
         return subscriber
 
+    def redis(self):
+        return redis.Redis.from_url(self._url)
+
     def queued_messages(self):
-        with redis.Redis.from_url(self._url) as broker:
+        with self.redis() as broker:
             tasks = map(json.loads, broker.lrange("celery", 0, -1))
         return [json.loads(base64.b64decode(task["body"]))[0][0] for task in tasks]
 
@@ -106,6 +109,16 @@ def test_a_killed_subscriber_loses_nothing_and_doubles_no_reply(cluster, fake):
     successor = cluster.subscriber()
     assert_all_answered_once(fake.server)
     assert successor.stop() == 0
+
+
+def test_finished_tasks_leave_no_subscription_and_no_result_in_redis(cluster, fake):
+    cluster.worker()
+    cluster.subscriber()
+    ask(fake.server, 100)
+    assert_all_answered_once(fake.server)
+    with cluster.redis() as broker:
+        assert "cmdstat_subscribe" not in broker.info("commandstats")
+        until(lambda: not broker.keys("celery-task-meta-*"))
 
 
 def test_an_echo_that_the_server_refuses_becomes_an_apology(cluster, fake):
