@@ -1,5 +1,7 @@
 import configparser
+import sys
 
+import pytest
 from packaging.requirements import Requirement
 
 import laichat_client
@@ -39,3 +41,22 @@ def test_versions_that_are_known_to_misbehave_cannot_be_installed():
     setup.read(ROOT / "setup.cfg")
     allowed = {one.name: one.specifier for one in map(Requirement, setup["options"]["install_requires"].split())}
     assert "1.61.3" not in allowed["grpcio"] and "8.4.0" not in allowed["tenacity"]
+
+
+def test_a_conftest_may_name_the_pytest_plugin_that_is_loaded_already(tmp_path):
+    (tmp_path / "conftest.py").write_text('pytest_plugins = ["pytest_laichat"]')
+    (tmp_path / "test_bot.py").write_text("def test_topic(chat_client): assert chat_client.get_topic('general')")
+    with Child("-m", "pytest", "-q", env=clean_environment(), cwd=tmp_path) as child:
+        assert "1 passed" in child.succeed()
+
+
+@pytest.mark.skipif(sys.version_info < (3, 14), reason="older versions evaluate annotations at the definition")
+def test_annotations_may_name_what_only_a_type_checker_imports(fake):
+    def handle(d: Delivery) -> chat.Result: ...  # noqa: F821
+
+    def on_error(d: Delivery, error: list[Problem]) -> None: ...  # noqa: F821
+
+    agent = laichat_client.Agent(fake.client(), ["ops"], order_by=handle)
+    assert agent.on_message(when=handle)(handle) is agent.around(handle) is handle
+    assert agent.on_error(on_error) is on_error
+    pytest.raises(TypeError, agent.on_message(), on_error).match("must take")

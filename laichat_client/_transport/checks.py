@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 import os
 import re
+import sys
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeAlias, TypeVar
 from uuid import UUID
@@ -93,12 +94,21 @@ def function(name: str, value: Callable[..., Any], parameters: str, *, may_be_as
     if is_async and not may_be_async:
         raise TypeError(f"{name} is async, but must be a plain function")
     try:
-        inspect.signature(value, follow_wrapped=False).bind(*parameters.split(","))
+        _signature(value).bind(*parameters.split(","))
     except TypeError:
         raise TypeError(f"{name} must take ({parameters})") from None
     except ValueError:
         pass  # Some built-ins have no signature.
     return is_async
+
+
+def _signature(value: Callable[..., Any]) -> inspect.Signature:
+    if sys.version_info >= (3, 14):
+        from annotationlib import Format
+
+        # By default Python evaluates the annotations here, and fails on a name imported under TYPE_CHECKING.
+        return inspect.signature(value, follow_wrapped=False, annotation_format=Format.FORWARDREF)
+    return inspect.signature(value, follow_wrapped=False)
 
 
 def decision(result: object) -> bool:
