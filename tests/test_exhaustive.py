@@ -99,7 +99,7 @@ class WaitsForEverForAFailedAck(Machine):
 
 class KeepsAnEndedStreamsFrames(Feed):
     def _drop_frames(self):
-        self._accepting = False
+        self.accepting = False
 
 
 @pytest.mark.parametrize(

@@ -96,7 +96,7 @@ def test_a_frame_that_arrives_at_any_line_of_get_is_handed_out(service, client):
     (feed,) = sub._engine.driver.feeds
 
     def put(sequence):
-        inbox.put((feed, frame_of(sequence)))
+        inbox.put((feed, frame_of(sequence), monotonic()))
 
     def put_at_the_moment(frame, event, argument):
         nonlocal lines
@@ -131,13 +131,13 @@ def test_the_inbox_behaves_as_a_queue(service, client):
 
     for sequence in (1, 2):
         assert not inbox.full()
-        inbox.put_nowait((feed, frame_of(sequence)))
+        inbox.put_nowait((feed, frame_of(sequence), monotonic()))
     assert inbox.full() and inbox.qsize() == 2
-    pytest.raises(queue.Full, inbox.put_nowait, (feed, frame_of(3)))
-    pytest.raises(queue.Full, inbox.put, (feed, frame_of(3)), timeout=0.01)
+    pytest.raises(queue.Full, inbox.put_nowait, (feed, frame_of(3), monotonic()))
+    pytest.raises(queue.Full, inbox.put, (feed, frame_of(3), monotonic()), timeout=0.01)
     assert not is_full(sub)
 
-    blocked = in_thread(inbox.put, (feed, frame_of(3)))
+    blocked = in_thread(inbox.put, (feed, frame_of(3), monotonic()))
     until(lambda: is_full(sub))
     assert sequences(inbox.get(timeout=15) for _ in range(3)) == [1, 2, 3]
     assert blocked.result(5) is None and inbox.empty()

@@ -12,6 +12,8 @@ Each step waits two seconds at most. Afterwards the parent opens the gate and re
 and the child disowns them. All waits here poll: a lock that was made at import time would block
 the whole process if gevent patched it later.
 
+Some forks run none of Python's hooks. ``fork_watch`` finds out about those afterwards.
+
 gRPC's own plan for forks is in https://github.com/grpc/grpc/issues/15334
 """
 

@@ -31,6 +31,11 @@ def is_started() -> bool:
     return _idle_channel is not None
 
 
+def restarts_in_children() -> bool:
+    """Whether fork support is on, so that gRPC starts threads in every forked child. Call ``start`` first."""
+    return _only_process is None
+
+
 def start() -> None:
     """Call before making a channel. Raises ``ConfigError`` in a forked child in which gRPC would hang."""
     global _idle_channel, _only_process

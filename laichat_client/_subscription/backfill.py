@@ -1,8 +1,9 @@
-"""For ``after=``: check the application's position, and read from there to the head through History."""
+"""Check a position, and read from there to the head through History. It serves ``after=`` and ``history_relay``."""
 
 from __future__ import annotations
 
 import logging
+from collections.abc import Iterator
 from functools import partial
 from typing import Protocol
 
@@ -56,7 +57,7 @@ class Backfill:
             return connection.call(method, request, self._transport.endpoint.auth.bearer(reuse=True), deadline)
 
         try:
-            self._check_position(call, command)
+            self._check_start(call, command)
         except DeadlineExceededError:  # A large answer may still block this connection, so start again on a new one.
             self._check_is_slow = True
             raise
@@ -65,11 +66,8 @@ class Backfill:
         """Put every message after the position into the inbox. Nobody reads the stream meanwhile."""
         feed = self._feed
         inbox = self._driver.inbox
-        call = partial(self._call, command)
-        self._check_position(call, command)
-        # A page waits in this thread while the inbox is full, so it must fit the topic's share of memory too.
-        page_bytes = max(inbox.bounds.bytes // 4, _SMALLEST_PAGE)
-        for page in paging.pages_after(partial(self._next_page, call), feed.topic.id, after, page_bytes=page_bytes):
+        self._check_start(partial(self._call, command), command)
+        for page in self._pages_after(command, after):
             frames = from_history(page.messages)
             if frames:
                 after = self._note_last(page.messages[-1])
@@ -83,6 +81,23 @@ class Backfill:
                     self._driver.dispatch(feed, Backfilled(command.stream, after))
         self._timeout = self._transport.timeout
         self._check_is_slow = False
+
+    def check_position(self, command: Open, sequence: int, known_id: str) -> None:
+        """Raise ``PositionError`` unless the topic reaches this sequence, and has the message with this id."""
+        self._check(partial(self._call, command), sequence, known_id)
+
+    def messages_after(self, command: Open, sequence: int) -> Iterator[bytes]:
+        """Yield the encoded messages up to the head. Start at a checked position, or where the last call ended."""
+        for page in self._pages_after(command, sequence):
+            if page.messages:
+                self._note_last(page.messages[-1])
+            yield from page.messages
+
+    def _pages_after(self, command: Open, after: int) -> Iterator[paging.Page]:
+        # A page waits in this thread while the inbox is full, so it must fit the topic's share of memory too.
+        page_bytes = max(self._driver.inbox.bounds.bytes // 4, _SMALLEST_PAGE)
+        fetch = partial(self._next_page, partial(self._call, command))
+        return paging.pages_after(fetch, self._feed.topic.id, after, page_bytes=page_bytes)
 
     def _note_last(self, encoded: bytes) -> int:
         """Keep the id of a page's last message, and return its sequence."""
@@ -103,28 +118,30 @@ class Backfill:
                 return page
         return call(rpc.RawHistory, request)
 
-    def _check_position(self, call: Call, command: Open) -> None:
+    def _check_start(self, call: Call, command: Open) -> None:
         if self._checked_for is command:
             return
-        self._last_id = ""
-        if not command.after:
-            return
-        fetch = partial(call, rpc.RawHistory)
-        found = next(paging.walk(fetch, self._feed.topic.id, after=command.after - 1, limit=1), None)
-        if found is None:
-            raise self._lost(command, "is beyond its newest message")
-        # A restored database reuses sequences, so only an id shows that the position is still the same message.
-        known_id = command.after_id or self._id_at_start
-        if known_id and known_id != found.id and not _exists(call, known_id):
-            raise self._lost(command, "is a message that the server no longer has")
-        if found.sequence == command.after:
-            self._last_id = found.id
-            self._id_at_start = self._id_at_start or found.id
+        self._check(call, command.after or 0, command.after_id or self._id_at_start)
+        self._id_at_start = self._id_at_start or self._last_id
         self._checked_for = command
 
-    def _lost(self, command: Open, problem: str) -> PositionError:
+    def _check(self, call: Call, sequence: int, known_id: str) -> None:
+        self._last_id = ""
+        if not sequence:
+            return
+        fetch = partial(call, rpc.RawHistory)
+        found = next(paging.walk(fetch, self._feed.topic.id, after=sequence - 1, limit=1), None)
+        if found is None:
+            raise self._lost(sequence, "is beyond its newest message")
+        # A restored database reuses sequences, so only an id shows that the position is still the same message.
+        if known_id and known_id != found.id and not _exists(call, known_id):
+            raise self._lost(sequence, "is a message that the server no longer has")
+        if found.sequence == sequence:
+            self._last_id = found.id
+
+    def _lost(self, sequence: int, problem: str) -> PositionError:
         cure = "check after=, and whether the service's database was restored"
-        return PositionError(f"the position {command.after} in {self._feed.topic.slug!r} {problem}; {cure}")
+        return PositionError(f"the position {sequence} in {self._feed.topic.slug!r} {problem}; {cure}")
 
     def _call(self, command: Open, method: rpc.Method[rpc.Request, rpc.Response], request: rpc.Request) -> rpc.Response:
         """Call on the shared connection, since HAProxy would hold the answer behind the unread stream.

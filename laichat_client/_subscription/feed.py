@@ -70,10 +70,11 @@ class Feed:
         """Whether any stream has delivered a message."""
         self.reader_blocked = False
         """Whether the reader waits for room."""
+        self.accepting = False
+        """Whether the reader's frames are queued. Once its stream is given up, what it still brings is discarded."""
         self._bounds = bounds
         self._wake_machine = wake_machine
         self._origin = Origin(self, 0, service)
-        self._accepting = False  # Otherwise the stream has ended, and what its reader still brings is discarded.
         self._wants_marks = False  # A copy of the machine's answer, so that a mark costs one lookup.
         # Two counters, so that the reader and the consumers write one each.
         self._bytes_in = 0
@@ -86,7 +87,7 @@ class Feed:
         generation = self.ledger.live
         was_ended = self.ended
         commands = self.machine.handle(event, now, Inputs(self.frame_at, self.reader_blocked, self._bounds.topic_count))
-        stream_ended = self._accepting and not self.machine.delivering
+        stream_ended = self.accepting and not self.machine.delivering
         generation_ended = generation is not None and generation != self.ledger.live
         if stream_ended or generation_ended:
             self._drop_frames()
@@ -112,7 +113,7 @@ class Feed:
         """Discard the frames of a stream that has ended. The server will send them again."""
         if self.frames and (oldest := peek(self.frames[0])).sequence:
             self.ledger.expect_replay(oldest.sequence, posted_at(oldest))
-        self._accepting = False
+        self.accepting = False
         self.frames = deque()  # A new one, since a signal handler may have interrupted a take from the old one.
         self._unblock_reader_if_half_empty()
 
@@ -145,7 +146,7 @@ class Feed:
 
     def begin_stream(self) -> None:
         """Accept frames, if the machine has just accepted the ready marker."""
-        self._accepting = self.machine.delivering
+        self.accepting = self.machine.delivering
         self._bytes_out = self._bytes_in  # The last stream's frames were dropped without being counted.
         if self._origin.generation != self.ledger.generation:
             self._origin = Origin(self, self.ledger.generation, self._origin.service)
@@ -153,23 +154,37 @@ class Feed:
     @property
     def catching_up(self) -> bool:
         """Whether the stream's next frame must go through ``catch_up``."""
-        return self._accepting and not self.ledger.joined
+        return self.accepting and not self.ledger.joined
 
-    def catch_up(self, frame: pb.DeliveryMessage, now: float) -> bool:
+    def catch_up(self, frame: pb.DeliveryMessage, now: float, *, after_gap: bool = False) -> bool:
         """Show the ledger a frame that may repeat what the generation has, and return whether it is new."""
         sequence = frame.message.sequence
-        if not self._accepting or not sequence:
+        if not self.accepting or not sequence:
             return False
         self.frame_at = now
         self.has_received = True
-        if not self.ledger.catch_up(sequence, frame.message.id, frame.subscription_id):
+        if not self.ledger.catch_up(sequence, frame.message.id, frame.subscription_id, after_gap=after_gap):
             raise UnavailableError("the database was restored while the stream was being replaced")
         self._report_marks()  # The stream may now acknowledge more.
         return sequence > self.ledger.seam
 
+    def safe_start(self) -> tuple[int, str] | None:
+        """Return a sequence after which History has all that this generation still needs, if one is known.
+
+        With it comes the id of a message. If the server no longer has that, a restore has made the sequence unsafe.
+        """
+        ledger = self.ledger
+        if self.frames:
+            last = decode(self.frames[-1]).message
+            return (last.sequence, last.id) if last.sequence else None
+        if ledger.newest or ledger.position is not None:
+            return ledger.newest, ledger.newest_id
+        # Not `stored`: that can lie beyond every message handed out, where no id would show a restore.
+        return (ledger.server_cursor, ledger.earlier_id) if ledger.server_cursor else None
+
     def note_page(self) -> None:
         """A backfill has brought a page, which replaces the messages of earlier streams."""
-        if self._accepting:
+        if self.accepting:
             self.ledger.expect_no_replay()
 
     def append(self, frame: bytes, now: float) -> bool:
@@ -179,7 +194,7 @@ class Feed:
         size = len(frame)
         if not self.has_room(1, size):
             return False
-        if self._accepting:
+        if self.accepting:
             frames.append(frame if size < LARGE_BYTES else decode_early(frame))
             self._bytes_in += size
         return True
@@ -190,7 +205,7 @@ class Feed:
         size = sum(map(len, frames))
         if not self.has_room(len(frames), size):
             return False
-        if self._accepting:
+        if self.accepting:
             self.frames.extend(frames)
             self._bytes_in += size
         return True

@@ -60,6 +60,12 @@ def from_history(messages: list[bytes]) -> list[bytes]:
     return [_replay_header(len(message)) + message for message in messages]
 
 
+def frame_like(model: pb.DeliveryMessage, message: bytes) -> bytes:
+    """Turn an encoded message into a frame that is a replay if the model is one."""
+    frame = pb.RawDeliveryMessage(message=message).SerializeToString()
+    return _REPLAY + frame if model.replay else frame
+
+
 @lru_cache(4096)
 def _replay_header(size: int) -> bytes:
     """Return the bytes of a frame that precede a message of this size. Protobuf takes fields in any order."""

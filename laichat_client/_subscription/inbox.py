@@ -27,7 +27,9 @@ class Halted(Exception):
 
 
 class Inbox(queue.Queue[Any]):
-    """Readers ``put`` a feed and a frame, and consumers ``get`` deliveries. ``maxsize`` applies to each topic.
+    """Readers ``put`` a feed, a frame and its time of arrival, and consumers ``get`` deliveries.
+
+    ``maxsize`` applies to each topic.
 
     ``put`` and ``get`` are overridden because the standard ones know nothing of bytes, and wake the other
     side for every item. Marks take the place of ``task_done``.
@@ -68,13 +70,14 @@ class Inbox(queue.Queue[Any]):
 
     # The readers' side
 
-    def put(self, item: tuple[Feed, bytes], block: bool = True, timeout: float | None = None) -> None:
+    def put(self, item: tuple[Feed, bytes, float], block: bool = True, timeout: float | None = None) -> None:
         """Append a frame, or raise ``Full``. The usual case takes no lock."""
-        feed, frame = item
+        feed, frame, now = item
         deadline = None if timeout is None else _deadline(timeout)
-        while not feed.append(frame, monotonic()):
+        while not feed.append(frame, now):
             if not block or not self._wait_for_room(feed, deadline):
                 raise queue.Full
+            now = monotonic()  # The time spent waiting for room must not count as the stream's silence.
         if self._sleepers or feed not in self._listed or (feed.ledger.finished and feed.ledger.replaying):
             with self.lock:
                 feed.skip_finished()

@@ -31,6 +31,8 @@ class Ledger:
         self.newest = 0
         """The last sequence that this generation handed out."""
         self.newest_id = ""
+        self.earlier_id = ""
+        """The id of the last message that an ended generation handed out."""
         self.unmarked: dict[int, tuple[int, Posted]] = {}
         """For each unmarked sequence, the one before it, and when it was posted."""
         self.awaiting_replay: dict[int, tuple[int, Posted]] = {}
@@ -74,10 +76,13 @@ class Ledger:
         self.seam = seam
         self.seam_id = seam_id
 
-    def catch_up(self, sequence: int, message_id: str, subscription_id: str) -> bool:
-        """Note a frame of a stream that has not ``joined`` yet. Return ``False`` if it shows a restored database."""
+    def catch_up(self, sequence: int, message_id: str, subscription_id: str, *, after_gap: bool = False) -> bool:
+        """Note a frame of a stream that has not ``joined`` yet. Return ``False`` if it shows a restored database.
+
+        ``after_gap`` says that the frames before this one may have been lost.
+        """
         if not self.first:
-            self._note_first_frame(sequence, subscription_id)
+            self._note_first_frame(sequence, subscription_id, after_gap)
         if sequence < self.seam:
             if not self.seam_id:  # With an id to compare, nothing is acknowledged until it has matched.
                 self.ceiling = sequence
@@ -87,13 +92,14 @@ class Ledger:
             self.ceiling = MAX_SEQUENCE
         return True
 
-    def _note_first_frame(self, sequence: int, subscription_id: str) -> None:
+    def _note_first_frame(self, sequence: int, subscription_id: str, after_gap: bool) -> None:
         self.first = sequence
         self.last_subscription_id = subscription_id
         self.expect_no_replay()
         if self.server_cursor >= sequence:  # The database was restored, and the cursor went back with it.
             self.server_cursor = 0
-        self._note_stored(sequence - 1)
+        # A stream begins right after the cursor. If its first frames were lost, this one does not show where that is.
+        self._note_stored(self.server_cursor if after_gap else sequence - 1)
 
     @property
     def subscription_id(self) -> str:
@@ -121,6 +127,7 @@ class Ledger:
             for sequence in self.unmarked:
                 self.finished.set(sequence, UNFINISHED)
         self.awaiting_replay = self.unmarked or self.awaiting_replay
+        self.earlier_id = self.newest_id or self.earlier_id
         self.live = None
         self.newest = 0
         self.newest_id = ""

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import closing
+from itertools import chain
 
 from .._process import fork
 from .._process.clock import monotonic
+from .._process.fork_watch import ForkWatch, watch_for_forks
 from .._transport.auth import Bearer
 from .._transport.connection import WINDOW_BYTES, Connection
 from ..errors import ChatError, ClosedError, ConfigError, RpcError
@@ -16,8 +18,12 @@ from .driver import Driver
 from .events import Open, PositionLost, Ready, StreamEnded
 from .feed import Feed
 from .frames import decode
+from .history_relay import HistoryRelay, excuse
 
 _SMALLEST_WINDOW = 64 << 10
+# Asking the kernel about forks for every frame would slow a backlog by over a tenth. A child needs longer than
+# this many seconds to start gRPC's threads, so it has taken nothing from before a frame that comes sooner.
+_LOOK_INTERVAL = 50e-6
 
 
 class Reader:
@@ -48,18 +54,29 @@ class Reader:
         window = max(WINDOW_BYTES // len(self._driver.feeds), _SMALLEST_WINDOW)
         with fork.gate, closing(Connection(self._endpoint, window)) as connection:
             self._driver.attach(self.feed, command, connection)
-            self._backfill.check_position_early(connection, command)
-            with closing(connection.subscribe(self.feed.topic.id, bearer)) as frames:
-                if not decode(next(frames)).ready:
-                    raise RpcError("the stream did not begin with the ready marker", "INTERNAL")
-                with self._driver.lock:
-                    self._driver.dispatch(self.feed, Ready(command.stream))
-                    self.feed.begin_stream()
-                if command.after is not None:
-                    self._backfill.run(command, command.after)
-                while self.feed.catching_up:
-                    self._catch_up(next(frames))
-                self._relay(frames)
+            # Start to watch before the connection dials, since any later fork copies its socket.
+            # TLS needs no watch: it ends a connection from which bytes are missing.
+            watch = None if self._endpoint.tls else watch_for_forks()
+            try:
+                self._backfill.check_position_early(connection, command)
+                with closing(connection.subscribe(self.feed.topic.id, bearer)) as frames:
+                    self._read_frames(frames, command, watch)
+            except ChatError as error:
+                if watch and watch.has_forked():
+                    raise excuse(error.with_traceback(None)) from None
+                raise
+
+    def _read_frames(self, frames: Iterator[bytes], command: Open, watch: ForkWatch | None) -> None:
+        if not decode(next(frames)).ready:
+            raise RpcError("the stream did not begin with the ready marker", "INTERNAL")
+        with self._driver.lock:
+            self._driver.dispatch(self.feed, Ready(command.stream))
+            self.feed.begin_stream()
+        if command.after is not None:
+            self._backfill.run(command, command.after)
+        first_after_fork = self._relay_until_fork(frames, watch)
+        HistoryRelay(self._driver, self.feed, self._backfill, command).run(chain([first_after_fork], frames))
+        self._relay_until_fork(frames, watch=None)  # The feed discards these. Only the stream's status is left to read.
 
     def _token(self, command: Open) -> Bearer:
         self.asking_for_token = True
@@ -68,21 +85,34 @@ class Reader:
         finally:
             self.asking_for_token = False
 
-    def _catch_up(self, frame: bytes) -> None:
-        """Take a frame of a stream that has not reached the seam. Usually its first frame does."""
-        decoded = decode(frame)
-        with self._driver.lock:
-            is_new = self.feed.catch_up(decoded, monotonic())
-            if decoded.message.sequence == self.feed.ledger.first:
-                self._driver.changed.notify_all()  # It shows the cursor, which a flush may be waiting for.
-            if is_new:
-                self._driver.inbox.put((self.feed, frame))
-
-    def _relay(self, frames: Iterator[bytes]) -> None:
+    def _relay_until_fork(self, frames: Iterator[bytes], watch: ForkWatch | None) -> bytes:
+        """Put frames into the inbox. Return the first that arrives after a fork, as a gap may precede it."""
         feed = self.feed
         inbox = self._driver.inbox
         turn = turns.of_this_process()
+        catching_up = feed.catching_up
+        look_at = 0.0
         for frame in frames:
-            inbox.put((feed, frame))
+            now = monotonic()
+            if watch and now >= look_at:
+                if watch.has_forked():
+                    return frame
+                look_at = now + _LOOK_INTERVAL
+            if catching_up:
+                self._catch_up(frame, now)
+                catching_up = feed.catching_up
+                continue
+            inbox.put((feed, frame, now))
             if turn.holder is not feed:
                 turn.take(feed)
+        raise AssertionError("a stream ends by raising")
+
+    def _catch_up(self, frame: bytes, now: float) -> None:
+        """Take a frame of a stream that has not reached the seam. Usually its first frame does."""
+        decoded = decode(frame)
+        with self._driver.lock:
+            is_new = self.feed.catch_up(decoded, now)
+            if decoded.message.sequence == self.feed.ledger.first:
+                self._driver.changed.notify_all()  # It shows the cursor, which a flush may be waiting for.
+            if is_new:
+                self._driver.inbox.put((self.feed, frame, now))
