@@ -9,7 +9,6 @@ import sys
 import textwrap
 
 import pytest
-import uv
 
 from laichat_client import Agent
 from laichat_client._agent.notices import Notices
@@ -56,6 +55,8 @@ class UnderUv(Child):
     """A program that ``uv run`` has started, in a process group of their own."""
 
     def __init__(self, source, *arguments, env, folder):
+        import uv  # Here, since only the tests that need POSIX need it installed.
+
         script = folder / "bot.py"
         script.write_text(textwrap.dedent(source))
         command = [uv.find_uv_bin(), "run", "-q", "--no-project", "--no-config", "--offline"]
