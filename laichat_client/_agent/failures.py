@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import traceback
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 
 from .._calls.attempt import Attempt
@@ -16,7 +16,8 @@ from .._transport.text import printable
 from .._transport.transport import Transport
 from ..errors import ChatError, ClosedError, HandlerError, NotFoundError, ReplyDepthError, RpcError
 from .directory import Directory
-from .schedule import Job
+from .job import Job
+from .retry_gate import RetryGate
 
 log = logging.getLogger("laichat_client.agent")
 
@@ -37,6 +38,8 @@ class Outcome:
     failed: bool = False
     fatal: Exception | None = None
     """An error that stops the agent."""
+    gate: RetryGate | None = None
+    """Where the job waits after its pause, if it failed with one of ``retry_on``."""
 
 
 PROCESSED = Outcome()
@@ -45,11 +48,14 @@ VOID = Outcome(retry_in=0.0)
 
 
 class FailureJudge:
+    """Tells an outage, which is waited out, from a failure, which uses up an attempt. Any worker may call it."""
+
     def __init__(self, policy: FailurePolicy, transport: Transport, intake: Intake, directory: Directory) -> None:
         self._intake = intake
         self._policy = policy
         self._transport = transport
         self._directory = directory
+        self._gates: dict[Hashable, RetryGate] = {}
 
     def outcome_of(self, job: Job, attempt: Attempt, raised: BaseException, *, has_on_error: bool) -> Outcome:
         error = _as_exception(raised)
@@ -57,11 +63,14 @@ class FailureJudge:
             _log(logging.WARNING, job, error, "left %r unanswered")
             return PROCESSED
         causes = list(_causes(error))
-        # A client that is closed under a handler is not the message's fault either.
+        if any(isinstance(cause, self._policy.retry_on) for cause in causes):
+            return self._after_outage(job, error, self._gate_for(job))
+        # If the application closes the client under a running handler, that is not the message's fault either.
         if self._transport.closed or any(self._is_outage(cause, job, attempt) for cause in causes):
             return self._after_outage(job, error)
         if not job.record.was_missing and any(isinstance(cause, RpcError) for cause in causes):
-            # A restore of the database may have removed the message. Behind a backlog, the stream does not show that.
+            # The call may have failed because a restore of the database removed the message. A stream that is
+            # held up by a backlog has not noticed the restore yet, so ask the service.
             try:
                 self._directory.fetch(job.id)
             except NotFoundError:
@@ -72,24 +81,33 @@ class FailureJudge:
         return self._after_failure(job, error, has_on_error)
 
     def _is_outage(self, error: BaseException, job: Job, attempt: Attempt) -> bool:
-        if isinstance(error, self._policy.retry_on):
-            return True
-        if error is attempt.gave_up_on:
+        if error is attempt.gave_up_on:  # The call has waited for this error to pass already, and it did not.
             return False
         return job.record.is_outage(error, monotonic(), self._transport.retry_policy)
 
+    def _gate_for(self, job: Job) -> RetryGate:
+        """Each handler has a gate of its own, since one's model may be down while another's database is back."""
+        key: Hashable
+        if job.record.last_error is not None:
+            key = "on_error"
+        elif job.record.route is None:
+            key = "filters and hooks"
+        else:
+            key = id(job.record.route.handler)  # A callable object need not be hashable.
+        return self._gates.setdefault(key, RetryGate(self._policy.backoff.initial))
+
     def _after_restore(self, job: Job, error: Exception) -> Outcome:
-        """The new stream will pass the job by. If it replays the message after all, the job goes on as usual."""
+        """Reconnect. The new stream skips the message, which drops the job; if it does deliver it, the job goes on."""
         _log(logging.WARNING, job, error, "dropped %r, which the service no longer has")
         job.record.note_missing()
         self._intake.reconnect(job.delivery)
         return Outcome(0.0, failed=True)
 
-    def _after_outage(self, job: Job, error: Exception) -> Outcome:
+    def _after_outage(self, job: Job, error: Exception, gate: RetryGate | None = None) -> Outcome:
         level = logging.WARNING if job.record.count_outage(monotonic()) else logging.INFO
         age = job.delivery.message.age
         _log(level, job, error, f"%r is {age:.0f} s old, and will be retried until the outage ends")
-        return Outcome(self._policy.backoff.delay(job.record.outages), failed=True)
+        return Outcome(self._policy.backoff.delay(job.record.outages), failed=True, gate=gate)
 
     def _after_failure(self, job: Job, error: Exception, has_on_error: bool) -> Outcome:
         record = job.record

@@ -19,8 +19,8 @@ from ..models import AuthorType
 from .answers import Answers
 from .directory import Directory
 from .failures import PROCESSED, VOID, FailureJudge, FailurePolicy, Outcome
+from .job import Job
 from .routing import Handlers, Kind, Route
-from .schedule import Job
 
 
 class Invoker:

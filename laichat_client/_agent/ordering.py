@@ -13,7 +13,10 @@ _WHOLE_TOPIC = object()
 
 
 def order_key(delivery: Delivery, order_by: Callable[[Delivery], Hashable] | None, workers: int) -> Hashable:
-    """Messages with the same key are handled in order. This runs the application's function."""
+    """Return a key. A topic's messages with equal keys are handled in order.
+
+    This calls the application's ``order_by``, which may be slow, so hold no lock.
+    """
     if order_by is not None:
         try:
             key = order_by(delivery)
@@ -21,7 +24,7 @@ def order_key(delivery: Delivery, order_by: Callable[[Delivery], Hashable] | Non
         except Exception:
             log.exception("order_by failed on %r, which is ordered as if there were none", delivery)
         else:
-            return object() if key is None else key
+            return object() if key is None else key  # A new object equals no other key.
     if workers == 1:
         return _WHOLE_TOPIC
     return delivery.message.root_message_id or delivery.message.id

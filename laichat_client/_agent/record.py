@@ -12,9 +12,14 @@ _WARNING_INTERVAL = 60.0
 
 class JobRecord:
     route: Route | None = None
-    """The choice is kept. If it were asked again, a filter could disown the message that its handler failed on."""
+    """The route whose handler has run. A retry goes straight to it, without asking the filters again.
+
+    A filter such as a rate limit may say no the second time, and the failed message would be marked as processed.
+    """
     failures = 0
+    """How many of the agent's ``attempts`` it has used up."""
     outages = 0
+    """How many attempts have ended in an outage. They lengthen the pauses, and use up nothing."""
     last_error: Exception | None = None
     """What the last attempt raised, once the job has passed to ``on_error``."""
     was_missing = False
@@ -30,7 +35,7 @@ class JobRecord:
         self.failures += 1
 
     def count_outage(self, now: float) -> bool:
-        """Return whether it is time for a warning, so that a message that is stuck for good is not forgotten."""
+        """Return whether to log a warning. One comes every minute, so that a stuck message is not forgotten."""
         self.outages += 1
         if now < self._warn_at:
             return False
@@ -45,6 +50,8 @@ class JobRecord:
 
     def is_outage(self, error: BaseException, now: float, new_policy: Callable[[], RetryPolicy]) -> bool:
         """Tell an outage of the chat service, which is waited out, from a failure, which uses up an attempt."""
+        # INTERNAL can mean that the service's database is down, or that this very message breaks the service.
+        # So such an error counts as an outage for a while, and as a failure after that.
         if classify(error) is ErrorKind.AMBIGUOUS:
             if self._ambiguous_since is None:
                 self._ambiguous_since = now
@@ -52,5 +59,5 @@ class JobRecord:
         self._policy = self._policy or new_policy()
         if not self._policy.should_retry(error, now):
             return False
-        self._ambiguous_since = None  # An outage explains the errors around it.
+        self._ambiguous_since = None  # The unclear errors before it were part of this outage, so count anew.
         return True

@@ -1,306 +1,266 @@
-"""Which job may run now. No threads, I/O or clock; the workers call it with the agent's lock held.
+"""Which job starts next. No threads, I/O or clock; the workers call it with the agent's lock held.
 
-Order. Jobs with the same key wait in a **line**, and only the first of a line can start. Among those the
-oldest goes first, which lets the cursor advance, and the topics alternate.
+    admit --> waiting --start--> running --finish--> gone
+                 ^                  |
+                 +---- paused <-----+ postpone
 
-Replays. A message has one job, which adopts each replay. A job starts only while its delivery is pending,
-since without a stream the topic may have a new owner. Until the replay it is **parked**, and so is the line
-behind it. If the new stream passes it by, a rival has finished it or a restore has removed it, and it is dropped.
+**Order.** Jobs with the same key form a group, an ``OrderedJobs``, and only the first of a group takes a free slot.
+Among a topic's groups the oldest job goes first, since the cursor cannot pass it. The topics take turns, so that a
+backlog in one does not hold up the others.
 
-Lending. Each job at work holds a **place**, and there are as many places as workers. A job that waits in
-``ask`` lends its place to tasks that are delegated to this agent, and those pass it in line. Two rules hold:
+**Borrowing.** A task may start ahead of its group in a slot that an asker lends (see ``slots``). It must be its
+group's first unfinished task at its depth. Otherwise, while one task paused before a retry, the next would pass it.
 
-- In each place and each line, one job at most is outside ``ask``, unless an ``ask`` has timed out or was cancelled.
-- A task lends only to deeper tasks. Otherwise a whole backlog could open at once. Every task that is
-  waited for is deeper than its asker, so the deepest one can always run.
+**Retries.** A job that failed with one of ``retry_on`` also waits at a ``RetryGate`` after its pause. The gates take
+turns with the topics, so hundreds of retries do not hold up a new message.
+
+**Replays.** When a stream ends, another subscriber may take the topic over. So no job starts until the next stream
+has delivered its message again. If that stream skips the message, the other subscriber has finished it, or a restore
+of the database has removed it, and the job is dropped.
 """
 
 from __future__ import annotations
 
-import enum
 import heapq
 import itertools
-import math
-from collections import OrderedDict, deque
-from collections.abc import Callable, Hashable, Iterator
+from collections import OrderedDict
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 
 from .._subscription import Delivery
 from .arrival import Arrival
-from .record import JobRecord
-
-
-class JobState(enum.Enum):
-    QUEUED = enum.auto()
-    STARTED = enum.auto()
-    POSTPONED = enum.auto()
-    REMOVED = enum.auto()
-
-
-@dataclass(slots=True, eq=False, repr=False)
-class Job:
-    """A message that is not processed yet."""
-
-    id: str
-    latest: Arrival
-    order: int
-    lane: TopicJobs
-    line: OrderedJobs
-    record: JobRecord = field(default_factory=JobRecord)
-    state: JobState = JobState.QUEUED
-    passed_by: bool = False
-    """A new stream has gone past it while it was running."""
-    place: list[Job] = field(default_factory=list)
-    """While it is started: the jobs that share its place, itself included."""
-    asks: dict[object, bool] = field(default_factory=dict)
-    """Its calls of ``ask``, each with whether it has finished waiting and wants the place back."""
-
-    @property
-    def delivery(self) -> Delivery:
-        return self.latest.delivery
-
-    @property
-    def lends_from(self) -> float:
-        """The depth of the shallowest task that it would lend to now."""
-        if not self.asks or any(self.asks.values()):
-            return math.inf
-        return self.delivery.message.reply_depth + 1 if self.latest.is_task else 0
-
-
-@dataclass(slots=True, eq=False, repr=False)
-class OrderedJobs:
-    key: Hashable
-    jobs: deque[Job] = field(default_factory=deque)
-    started: list[Job] = field(default_factory=list)
+from .job import Job, OrderedJobs
+from .retry_gate import RetryGate
+from .slots import Slot, Slots
 
 
 @dataclass(eq=False, repr=False)
 class TopicJobs:
-    """The jobs of one topic."""
-
     generation: int = 0
     jobs: dict[str, Job] = field(default_factory=dict)
     """By message id, oldest first."""
     awaiting_replay: OrderedDict[Job, None] = field(default_factory=OrderedDict)
-    """Those that the latest stream has neither replayed nor passed by."""
-    lines: dict[Hashable, OrderedJobs] = field(default_factory=dict)
+    """Those that the latest stream has neither delivered again nor skipped."""
+    groups: dict[Hashable, OrderedJobs] = field(default_factory=dict)
     ready: list[tuple[int, Job]] = field(default_factory=list)
-    """A heap of the first jobs of lines. Each is checked again when it comes out."""
-
-
-class _QueuedTasks:
-    """The tasks that could borrow, by depth and line, so that looking for one never walks through a backlog."""
-
-    def __init__(self) -> None:
-        self._by_depth: dict[int, dict[OrderedJobs, dict[Job, None]]] = {}
-
-    def __bool__(self) -> bool:
-        return bool(self._by_depth)
-
-    def add(self, task: Job) -> None:
-        lines = self._by_depth.setdefault(task.delivery.message.reply_depth, {})
-        lines.setdefault(task.line, {})[task] = None
-
-    def remove(self, task: Job) -> None:
-        depth = task.delivery.message.reply_depth
-        lines = self._by_depth[depth]
-        del lines[task.line][task]
-        if not lines[task.line]:
-            del lines[task.line]
-        if not lines:
-            del self._by_depth[depth]
-
-    def candidates(self, shallowest: float) -> Iterator[tuple[int, Job]]:
-        """Yield the first task of each line at each depth. The deepest come first, since others wait for them."""
-        for depth in sorted(self._by_depth, reverse=True):
-            if depth >= shallowest:
-                for tasks in self._by_depth[depth].values():
-                    yield depth, next(iter(tasks))
+    """A heap of the first jobs of groups. An entry can go stale, so each is checked when it comes out."""
 
 
 class Schedule:
-    def __init__(self, places: int, is_pending: Callable[[Delivery], bool]) -> None:
-        self._free_places = places
+    def __init__(self, slots: Slots, is_pending: Callable[[Delivery], bool]) -> None:
+        self._slots = slots
         self._is_pending = is_pending
-        self._lanes: dict[str, TopicJobs] = {}
-        self._ready_lanes: OrderedDict[TopicJobs, None] = OrderedDict()
-        self._postponed: list[tuple[float, int, Job]] = []
-        self._queued_tasks = _QueuedTasks()
-        self._askers: dict[Job, None] = {}
-        self._order = itertools.count()
+        self._numbers = itertools.count()
+        self._topics: dict[str, TopicJobs] = {}
+        self._turns: OrderedDict[TopicJobs | RetryGate, None] = OrderedDict()  # Who gets the next free slots.
+        self._borrowers: dict[int, OrderedDict[Job, None]] = {}  # The waiting tasks that may borrow, by depth.
+        self._paused: set[Job] = set()
+        self._pause_ends: list[tuple[float, int, Job]] = []  # A heap.
+        self._gates: list[RetryGate] = []
+        self._gate_of: dict[Job, RetryGate] = {}  # From a failure with retry_on until the end of the next attempt.
+        self._skipped: set[Job] = set()  # Running jobs that a new stream has skipped. They get no further attempt.
 
     @property
-    def may_start(self) -> bool:
-        """Whether it is worth waking a worker."""
-        return bool((self._ready_lanes and self._free_places) or (self._askers and self._queued_tasks))
+    def needs_a_thread(self) -> bool:
+        """Whether ``start`` may find a job, now or when some time has passed."""
+        if not self._slots.any_free_or_lent:
+            return False
+        has_retries = self._paused or any(gate.has_jobs for gate in self._gates)
+        return bool((self._turns and self._slots.free) or self._borrowers or has_retries)
 
-    @property
-    def next_due(self) -> float | None:
-        """When the first postponed job may be tried again."""
-        return self._postponed[0][0] if self._postponed else None
-
-    @property
-    def askers(self) -> int:
-        return len(self._askers)
+    def next_due(self, now: float) -> float | None:
+        """Return when a pause ends or a gate opens next. Call this after ``start`` has found nothing at ``now``."""
+        # The jobs at an open gate are waiting for a slot, and no timer will bring one.
+        times = [gate.opens_at for gate in self._gates if gate.has_jobs and gate.opens_at > now]
+        if self._pause_ends:
+            times.append(self._pause_ends[0][0])
+        return min(times, default=None)
 
     # Arriving
 
     def admit(self, arrival: Arrival) -> None:
         message = arrival.delivery.message
-        lane = self._lanes.get(message.topic_id) or self._lanes.setdefault(message.topic_id, TopicJobs())
-        if lane.generation != arrival.generation:
-            lane.generation = arrival.generation
-            lane.awaiting_replay = OrderedDict.fromkeys(lane.jobs.values())
-        job = lane.jobs.get(message.id)
+        topic = self._topics.get(message.topic_id) or self._topics.setdefault(message.topic_id, TopicJobs())
+        if topic.generation != arrival.generation:
+            topic.generation = arrival.generation
+            topic.awaiting_replay = OrderedDict.fromkeys(topic.jobs.values())
+        job = topic.jobs.get(message.id)
         if job:
-            # Keep the first time of arrival, so that a reconnect does not make the message too old for max_age.
-            job.latest = arrival._replace(arrived_at=job.latest.arrived_at)
-            job.passed_by = False
-            if job in lane.awaiting_replay:
-                self._pass_by(lane, until=job)
-        elif self._is_pending(arrival.delivery):  # Otherwise it was marked just now, or will be replayed.
-            self._pass_by(lane, until=None)
-            job = self._add(lane, message.id, arrival)
-        else:
+            job.adopt(arrival)
+            self._skipped.discard(job)
+            if job in topic.awaiting_replay:
+                self._drop_skipped(topic, before=job)
+        elif self._is_pending(arrival.delivery):
+            self._drop_skipped(topic, before=None)
+            job = self._add(topic, arrival)
+        else:  # A worker has marked the message just now, or its stream has ended and it will come again.
             return
-        if job is job.line.jobs[0]:
-            self._offer(job.line)
+        self._offer(job)
 
-    def _add(self, lane: TopicJobs, message_id: str, arrival: Arrival) -> Job:
-        line = lane.lines.get(arrival.key) or lane.lines.setdefault(arrival.key, OrderedJobs(arrival.key))
-        job = Job(message_id, arrival, next(self._order), lane, line)
-        lane.jobs[message_id] = job
-        line.jobs.append(job)
-        self._set_state(job, JobState.QUEUED)
+    def _add(self, topic: TopicJobs, arrival: Arrival) -> Job:
+        group = topic.groups.get(arrival.key) or topic.groups.setdefault(arrival.key, OrderedJobs(arrival.key))
+        job = Job(arrival, next(self._numbers), group)
+        topic.jobs[job.id] = job
+        group.join(job)
         return job
 
-    def _pass_by(self, lane: TopicJobs, until: Job | None) -> None:
-        """A stream replays in order, so the jobs before one that has arrived are not coming."""
-        while lane.awaiting_replay:
-            job, _ = lane.awaiting_replay.popitem(last=False)
-            if job is until:
+    def _drop_skipped(self, topic: TopicJobs, before: Job | None) -> None:
+        """A stream replays in order. So once a message has come, the older ones that are missing will not."""
+        while topic.awaiting_replay:
+            job, _ = topic.awaiting_replay.popitem(last=False)
+            if job is before:
                 return
-            if job.state is JobState.STARTED:
-                job.passed_by = True
+            if self._slots.is_running(job):
+                self._skipped.add(job)
             else:
                 self._remove(job)
+
+    # Waiting
+
+    def _is_waiting(self, job: Job) -> bool:
+        is_unfinished = self._topics[job.topic_id].jobs.get(job.id) is job
+        return is_unfinished and job not in self._paused and not self._slots.is_running(job)
+
+    def _offer(self, job: Job) -> None:
+        """Put a job where ``start`` will find it, if it is waiting and its order lets it start."""
+        if not self._is_waiting(job):
+            return
+        is_first = job.group.is_first(job)
+        may_borrow = job.group.is_first_task(job)
+        if gate := self._gate_of.get(job):
+            if is_first or may_borrow:
+                gate.enter(job)
+            return
+        if is_first:
+            topic = self._topics[job.topic_id]
+            heapq.heappush(topic.ready, (job.number, job))
+            self._turns[topic] = None
+        if may_borrow:
+            assert job.task_depth is not None
+            self._borrowers.setdefault(job.task_depth, OrderedDict())[job] = None
+
+    def _offer_front(self, group: OrderedJobs) -> None:
+        for job in group.front():
+            self._offer(job)
+
+    def _withdraw_borrower(self, job: Job) -> None:
+        if job.task_depth in self._borrowers:
+            self._borrowers[job.task_depth].pop(job, None)
+            if not self._borrowers[job.task_depth]:
+                del self._borrowers[job.task_depth]
+
+    def _end_pauses(self, now: float) -> None:
+        while self._pause_ends and self._pause_ends[0][0] <= now:
+            _, _, job = heapq.heappop(self._pause_ends)
+            self._paused.discard(job)
+            self._offer(job)
 
     # Starting
 
     def start(self, now: float) -> Job | None:
-        while self._postponed and self._postponed[0][0] <= now:
-            job = heapq.heappop(self._postponed)[2]
-            if job.state is JobState.POSTPONED:
-                self._set_state(job, JobState.QUEUED)
-                self._offer(job.line)
-        return self._start_first_in_line() or self._start_borrower()
+        """Give a slot to the next job and return it, if any job can start."""
+        self._end_pauses(now)
+        if not self._slots.any_free_or_lent:
+            return None
+        open_gates = [gate for gate in self._gates if gate.has_jobs and gate.opens_at <= now]
+        return self._start_in_turn(open_gates, now) or self._start_borrower(open_gates, now)
 
-    def _start_first_in_line(self) -> Job | None:
-        while self._free_places and self._ready_lanes:
-            lane, _ = self._ready_lanes.popitem(last=False)
-            _, job = heapq.heappop(lane.ready)
-            if lane.ready:
-                self._ready_lanes[lane] = None
-            if job.state is JobState.QUEUED and not job.line.started and self._is_pending(job.delivery):
-                return self._begin(job, [])
+    def _start_in_turn(self, open_gates: list[RetryGate], now: float) -> Job | None:
+        for gate in open_gates:
+            self._turns[gate] = None  # A gate that is listed already keeps its position.
+        while self._slots.free and self._turns:
+            source, _ = self._turns.popitem(last=False)
+            if isinstance(source, TopicJobs):
+                job = self._start_oldest(source)
+            else:
+                job = self._start_retry(source, now) if source in open_gates else None
+            if job:
+                return job
         return None
 
-    def _start_borrower(self) -> Job | None:
-        if not self._askers:
+    def _start_oldest(self, topic: TopicJobs) -> Job | None:
+        _, job = heapq.heappop(topic.ready)
+        if topic.ready:
+            self._turns[topic] = None
+        # A job that cannot start is offered again when its group's running job ends, or when it is replayed.
+        is_stale = not self._is_waiting(job) or job in self._gate_of
+        if is_stale or not self._slots.has_free_slot_for(job) or not self._is_pending(job.delivery):
             return None
-        places = [asker.place for asker in self._askers]
-        lines = [asker.line.started for asker in self._askers] if self._free_places else []
-        for depth, task in self._queued_tasks.candidates(min(map(_lends_from, places + lines))):
-            if (place := self._place_for(task, depth)) is not None and self._is_pending(task.delivery):
-                return self._begin(task, place)
+        return self._begin(job, [])
+
+    def _start_borrower(self, open_gates: list[RetryGate], now: float) -> Job | None:
+        if self._borrowers:
+            least_depth = self._slots.least_depth_to_borrow()
+            # The deepest tasks go first, since the others may be waiting for them.
+            for depth in sorted((depth for depth in self._borrowers if depth >= least_depth), reverse=True):
+                for task in self._borrowers[depth]:
+                    slot = self._slots.slot_to_borrow(task)
+                    if slot is not None and self._is_pending(task.delivery):
+                        return self._begin(task, slot)
+        for gate in open_gates:
+            if job := self._start_retry(gate, now):
+                return job
         return None
 
-    def _place_for(self, task: Job, depth: int) -> list[Job] | None:
-        """Return the place that the task may borrow, or an empty list for a free one."""
-        in_line = task.line.started
-        if _lends_from(in_line) > depth or (self._free_places and not in_line):
-            return None
-        for asker in itertools.chain(in_line, self._askers):
-            if _lends_from(asker.place) <= depth:
-                return asker.place
-        return [] if self._free_places else None
+    def _start_retry(self, gate: RetryGate, now: float) -> Job | None:
+        """A job passes the gate only as it starts. If jobs passed while all slots were taken, they would pile up."""
+        while found := self._find_retry(gate):
+            job, slot = found
+            if self._is_pending(job.delivery):
+                gate.let_through(job, now)
+                return self._begin(job, slot)
+            gate.leave(job)  # Its stream has ended. The replay brings it back.
+        return None
 
-    def _begin(self, job: Job, place: list[Job]) -> Job:
-        if not place:
-            self._free_places -= 1
-        place.append(job)
-        job.place = place
-        job.line.started.append(job)
-        self._set_state(job, JobState.STARTED)
+    def _find_retry(self, gate: RetryGate) -> tuple[Job, Slot] | None:
+        least_depth = self._slots.least_depth_to_borrow()
+        for job in gate.candidates():
+            if self._slots.has_free_slot_for(job):
+                return job, []
+            may_borrow = job.task_depth is not None and job.task_depth >= least_depth
+            if may_borrow and (slot := self._slots.slot_to_borrow(job)) is not None:
+                return job, slot
+        return None
+
+    def _begin(self, job: Job, slot: Slot) -> Job:
+        self._withdraw_borrower(job)
+        self._slots.occupy(job, slot)
         return job
-
-    # Asking
-
-    def lend(self, job: Job, ask: object) -> None:
-        job.asks[ask] = False
-        self._askers[job] = None
-
-    def reclaim(self, job: Job, ask: object) -> bool:
-        """Let no new task borrow from the job, and return whether those that did are done or waiting."""
-        if ask not in job.asks:  # The ask has outlived its handler.
-            return True
-        job.asks[ask] = True
-        return all(other.asks for other in (*job.place, *job.line.started))
-
-    def resume(self, job: Job, ask: object) -> None:
-        job.asks.pop(ask, None)
-        if not job.asks:
-            self._askers.pop(job, None)
 
     # Ending
 
     def finish(self, job: Job) -> None:
-        self._vacate(job)
+        self._slots.vacate(job)
+        if gate := self._gate_of.get(job):
+            gate.note_success()
         self._remove(job)
 
-    def postpone(self, job: Job, until: float) -> None:
-        """The job stays in its line, but gives up its place."""
-        self._vacate(job)
-        if job.passed_by:
+    def postpone(self, job: Job, until: float, gate: RetryGate | None = None) -> None:
+        """Free the job's slot, and try it again after a pause and then the gate. It keeps its position in its group."""
+        self._slots.vacate(job)
+        if passed_gate := self._gate_of.pop(job, None):
+            passed_gate.note_failure()
+        if job in self._skipped:
             self._remove(job)
             return
-        self._set_state(job, JobState.POSTPONED)
-        heapq.heappush(self._postponed, (until, job.order, job))
-        self._offer(job.line)  # A task that passed the first in line may have held it up.
-
-    def _vacate(self, job: Job) -> None:
-        job.asks.clear()
-        self._askers.pop(job, None)
-        job.line.started.remove(job)
-        job.place.remove(job)
-        if not job.place:
-            self._free_places += 1
+        if gate:
+            self._gate_of[job] = gate
+            if gate not in self._gates:
+                self._gates.append(gate)
+        self._paused.add(job)
+        heapq.heappush(self._pause_ends, (until, job.number, job))
+        self._offer_front(job.group)  # If the job had borrowed, the first of its group may have waited for it to end.
 
     def _remove(self, job: Job) -> None:
-        self._set_state(job, JobState.REMOVED)
-        del job.lane.jobs[job.id]
-        job.lane.awaiting_replay.pop(job, None)
-        job.line.jobs.remove(job)
-        if job.line.jobs:
-            self._offer(job.line)
+        topic = self._topics[job.topic_id]
+        del topic.jobs[job.id]
+        topic.awaiting_replay.pop(job, None)
+        self._skipped.discard(job)
+        self._withdraw_borrower(job)
+        if gate := self._gate_of.pop(job, None):
+            gate.leave(job)
+        job.group.leave(job)
+        if job.group:
+            self._offer_front(job.group)
         else:
-            job.lane.lines.pop(job.line.key, None)
-
-    def _offer(self, line: OrderedJobs) -> None:
-        """Let the first in line start when a place is free."""
-        job = line.jobs[0]
-        if job.state is JobState.QUEUED:
-            heapq.heappush(job.lane.ready, (job.order, job))
-            self._ready_lanes[job.lane] = None
-
-    def _set_state(self, job: Job, state: JobState) -> None:
-        if job.latest.is_task and state is JobState.QUEUED:
-            self._queued_tasks.add(job)
-        elif job.latest.is_task and job.state is JobState.QUEUED:
-            self._queued_tasks.remove(job)
-        job.state = state
-
-
-def _lends_from(jobs: list[Job]) -> float:
-    """Return the depth of the shallowest task that all of these jobs would lend to."""
-    return max((job.lends_from for job in jobs), default=0)
+            topic.groups.pop(job.group.key, None)

@@ -1,5 +1,9 @@
 """The threads that take jobs from the schedule and run them.
 
+A job keeps its thread while it waits in ``ask``, so a task that borrows its slot needs another. There is therefore a
+thread for each running job, and a spare one while a slot is free or lent and some job is waiting. Threads start as they
+are needed. One without a job sleeps until it is notified, or until the schedule's next retry is due.
+
 The agent's one lock guards the schedule and all fields here. Nothing asks for the subscription's lock
 while it holds this one, and handlers run without either.
 """
@@ -8,9 +12,9 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
+import logging
 import os
 import threading
-import time
 from collections.abc import Callable, Iterator
 
 from .._calls.attempt import Attempt
@@ -20,16 +24,18 @@ from .._process.clock import monotonic
 from .._process.event_loop import HandlerLoop
 from .._process.signals import Condition
 from .._subscription import Delivery, Intake
-from .._transport.scope import INTERRUPT_INTERVAL, Interrupt
-from ..models import Message
+from .._transport.scope import Interrupt
 from .arrival import Arrival
 from .failures import Outcome
 from .invoker import Invoker
-from .schedule import Job, Schedule
+from .job import Job
+from .schedule import Schedule
+from .slots import Slots
+from .waiting_asks import WaitingAsk, WaitingAsks
 
-_POLL_INTERVAL_WITH_A_STREAM = 10.0
+log = logging.getLogger("laichat_client.agent")
+
 _CANCEL_GRACE = 0.5
-_LOCK_POLL_INTERVAL = 0.001
 
 
 class Workers:
@@ -45,9 +51,7 @@ class Workers:
     ) -> None:
         self.processed = 0
         self.failed = 0
-        self._count = count
         self._lock = lock
-        self._marking = threading.RLock()  # So that the workers do not queue for the subscription's lock.
         self._service = service
         self._intake = intake
         self._invoker = invoker
@@ -55,27 +59,27 @@ class Workers:
         self._fail = fail
         self._context = contextvars.copy_context()
         self._pid = os.getpid()
-        self._schedule = Schedule(count, intake.is_pending)
+        self._slots = Slots(count)
+        self._schedule = Schedule(self._slots, intake.is_pending)
+        self._asks = WaitingAsks()
         self._has_work = Condition(lock)
         self._changed = Condition(lock)  # A job has ended, or has begun to wait in ask().
         self._at_work: dict[Attempt, Job] = {}
-        self._waiting_for_replies: dict[threading.Event, str] = {}
         self._threads = 0
-        self._idle_threads = 0
         self._marks_lost = 0
 
     # For the runner
 
     def start(self) -> None:
         with self._lock:
-            self._start_threads()
+            self._start_thread()
 
     def admit(self, arrivals: list[Arrival]) -> None:
         with self._lock:
             for arrival in arrivals:
                 self._schedule.admit(arrival)
-                self._wake_askers(arrival.delivery.message)
-            self._wake_a_thread()
+                self._asks.wake_for(arrival.delivery.message)
+            self._call_spare_thread()
 
     def pass_over(self, delivery: Delivery) -> None:
         """Mark a message that needs no job."""
@@ -88,10 +92,11 @@ class Workers:
             return [attempt.working_time() for attempt in self._at_work]
 
     def notice_stop(self) -> None:
-        """Safe in a signal handler."""
+        """Wake every thread that waits, once the intake has stopped. Safe in a signal handler."""
         with self._lock:
             self._has_work.notify_all()
             self._changed.notify_all()
+            self._asks.wake_all()
 
     def drain(self, give_up: Callable[[], bool], deadline: float | None) -> int:
         """Wait for the handlers at work, and return how many started jobs will be delivered again."""
@@ -115,73 +120,71 @@ class Workers:
 
     @contextlib.contextmanager
     def asking(self, attempt: Attempt, deadline: float, interrupt: Interrupt) -> Iterator[Pause | None]:
-        reply_came = threading.Event()
         with self._lock:
             job = self._at_work.get(attempt)
-        if job is None:  # The call has outlived its handler, and has no place to lend.
+        if job is None:  # The call has outlived its handler, and has no slot to lend.
             yield None
             return
-
-        def pause(poll_at: float) -> None:
-            # History stays the truth, so it is polled now and then even if the stream brings nothing.
-            rare_poll_at = min(monotonic() + _POLL_INTERVAL_WITH_A_STREAM, deadline)
-            while True:
-                interrupt()
-                left = (rare_poll_at if self._intake.is_flowing(job.delivery) else poll_at) - monotonic()
-                if left <= 0 or reply_came.wait(min(left, INTERRUPT_INTERVAL)):
-                    reply_came.clear()
-                    return
-
+        ask = WaitingAsk(
+            self._lock,
+            job.delivery.message.root_message_id,
+            deadline,
+            interrupt,
+            lambda: self._intake.is_flowing(job.delivery),
+            self._asks.rare_poll_interval,
+        )
         try:
-            self._lend(attempt, job, reply_came)
-            yield pause
+            self._lend(attempt, job, ask)
+            yield ask
         finally:
-            self._reclaim(job, reply_came, deadline, interrupt)
+            self._reclaim(job, ask)
 
-    def _lend(self, attempt: Attempt, job: Job, ask: threading.Event) -> None:
+    def _lend(self, attempt: Attempt, job: Job, ask: WaitingAsk) -> None:
         with self._lock:
-            self._waiting_for_replies[ask] = job.delivery.message.root_message_id
+            self._asks.register(ask)
             if attempt in self._at_work:
-                self._schedule.lend(job, ask)
-                self._start_threads()
-                self._wake_a_thread()
+                self._slots.lend(job, ask)
+                self._call_spare_thread()
+                # This job may itself have borrowed. Its lender may be waiting in _reclaim, and can go on now.
                 self._changed.notify_all()
 
-    def _reclaim(self, job: Job, ask: threading.Event, deadline: float, interrupt: Interrupt) -> None:
+    def _reclaim(self, job: Job, ask: WaitingAsk) -> None:
         """Wait for the borrowers, but not past the timeout: one of them may need a lock that the asker holds."""
 
-        def has_its_place() -> bool:
-            if self._schedule.reclaim(job, ask):
+        def has_its_slot() -> bool:
+            if self._slots.reclaim(job, ask):
                 return True
-            interrupt()
+            ask.interrupt()
             return False
 
         with self._lock:
             try:
-                self._changed.wait_until(has_its_place, deadline)
+                self._changed.wait_until(has_its_slot, ask.deadline)
             finally:
-                del self._waiting_for_replies[ask]
-                self._schedule.resume(job, ask)
-                self._wake_a_thread()  # Its other asks may lend again.
-
-    def _wake_askers(self, message: Message) -> None:
-        if self._waiting_for_replies and message.reply_to_message_id:
-            root_id = message.root_message_id
-            for reply_came, conversation in self._waiting_for_replies.items():
-                if conversation == root_id:
-                    reply_came.set()
+                self._asks.unregister(ask)
+                self._slots.resume(job, ask)
+                self._call_spare_thread()  # If the job has other asks in progress, its slot is lent again.
 
     # The threads
 
-    def _start_threads(self) -> None:
-        """A job that waits in ``ask`` keeps its thread, so its borrower needs another."""
-        while self._threads < self._count + self._schedule.askers:
-            threading.Thread(target=self._serve, name=f"laichat-worker-{self._threads}", daemon=True).start()
-            self._threads += 1
+    def _call_spare_thread(self) -> None:
+        """Wake or start a thread that has no job. Call this after each change that may let a job start.
 
-    def _wake_a_thread(self) -> None:
-        if self._idle_threads and self._schedule.may_start:
+        That thread starts the next job and calls another in turn, or else sleeps until the next retry is due.
+        """
+        if not self._schedule.needs_a_thread or self._intake.is_stopped():
+            return
+        if self._threads > len(self._at_work):
             self._has_work.notify()
+            return
+        try:
+            self._start_thread()
+        except RuntimeError as error:  # The system allows no more threads. The next to finish its job will look.
+            log.warning("could not start worker thread number %d, so a message may wait: %s", self._threads + 1, error)
+
+    def _start_thread(self) -> None:
+        threading.Thread(target=self._serve, name=f"laichat-worker-{self._threads}", daemon=True).start()
+        self._threads += 1
 
     def _serve(self) -> None:
         with self._lock:
@@ -196,31 +199,26 @@ class Workers:
                 outcome = Outcome(0.0, fatal=error)
             if outcome.fatal:
                 self._fail(outcome.fatal)
-            # Mark first and remove the job second, or a replay could find neither and run again.
-            with _once_free(self._marking):
-                mark_is_lost = outcome.retry_in is None and not self._intake.mark(job.delivery)
-            with _once_free(self._lock):
+            # Mark the message before removing its job. If a replay came between the two in the other order,
+            # Schedule.admit would find an unmarked message without a job, and the handler would run again.
+            mark_is_lost = outcome.retry_in is None and not self._intake.mark(job.delivery)
+            with self._lock:
                 self._marks_lost += mark_is_lost
                 self._record_outcome(job, attempt, outcome)
                 work = self._next_job()
 
     def _next_job(self) -> tuple[Job, Attempt] | None:
-        schedule = self._schedule
+        """Sleep until a job can start, and return it. After a stop, return ``None``."""
         while not self._intake.is_stopped():
             now = monotonic()
-            job = schedule.start(now)
-            next_due = schedule.next_due
-            if job:
-                # Another thread takes the next job, or else watches the postponed ones.
-                if self._idle_threads and (schedule.may_start or next_due is not None):
-                    self._has_work.notify()
+            if job := self._schedule.start(now):
                 default_step = "reply" if job.record.last_error is None else "error"
                 attempt = Attempt(self._service, self, job.id, default_step)
                 self._at_work[attempt] = job
+                self._call_spare_thread()  # This thread may have been the spare one, and have watched the retries.
                 return job, attempt
-            self._idle_threads += 1
+            next_due = self._schedule.next_due(now)
             self._has_work.wait(None if next_due is None else next_due - now)
-            self._idle_threads -= 1
         return None
 
     def _record_outcome(self, job: Job, attempt: Attempt, outcome: Outcome) -> None:
@@ -231,17 +229,5 @@ class Workers:
             self.processed += 1
             self._schedule.finish(job)
         else:
-            self._schedule.postpone(job, monotonic() + outcome.retry_in)
+            self._schedule.postpone(job, monotonic() + outcome.retry_in, outcome.gate)
         self._changed.notify_all()
-
-
-def _once_free(lock: threading.RLock) -> threading.RLock:
-    """Return the lock when it is free, without having queued for it.
-
-    A thread that queues for a lock gets it before it has the GIL, so the others must queue in turn. Such a
-    convoy lasts as long as there is work, and costs eight quick workers a third of their speed.
-    """
-    while not lock.acquire(blocking=False):
-        time.sleep(_LOCK_POLL_INTERVAL)
-    lock.release()
-    return lock

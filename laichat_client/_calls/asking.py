@@ -13,6 +13,7 @@ from .._transport.scope import Scope, sleep_until
 from ..errors import NotFoundError
 from ..models import Message
 from .attempt import REPLY_SPARE, Attempt
+from .outage_meter import OutageMeter
 from .replies import Waiter, When, next_poll_at
 from .service import Service, reply_key
 
@@ -70,7 +71,7 @@ def ask(
     deadline = monotonic() + timeout
     waiting = attempt.host.asking(attempt, deadline, scope.check) if attempt else contextlib.nullcontext()
     with waiting as pause:
-        answers = Waiter(service, scope, deadline).wait_for_all(posted, when, pause)
+        answers = Waiter(service, scope, deadline, OutageMeter(service.transport)).wait_for_all(posted, when, pause)
     silent = [task.name for task, answer in zip(tasks, answers, strict=True) if answer is None]
     if silent:
         log.warning(
@@ -116,5 +117,5 @@ def _post(service: Service, message: Message, tasks: list[Task], scope: Scope) -
 
 
 def _renewed(service: Service, scope: Scope) -> Scope:
-    """The timeout of ``ask`` is for the answers, so each call before them gets the client's."""
+    """Give a call the client's whole timeout. The timeout of ``ask`` begins only when the tasks are posted."""
     return scope._replace(deadline=max(scope.deadline, service.transport.deadline(None)))

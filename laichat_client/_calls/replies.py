@@ -3,22 +3,34 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TypeAlias
+from typing import Protocol, TypeAlias
 
 from .._process.clock import monotonic
+from .._proto import chat_pb2 as pb
+from .._proto import rpc
 from .._transport import checks
 from .._transport.scope import FOREVER, Scope, sleep_until
 from ..models import Message
+from . import paging
 from .following import Follower
+from .outage_meter import OutageMeter
 from .service import Service
 
 When: TypeAlias = Callable[[Message], object] | None
-Pause: TypeAlias = Callable[[float], None]
-"""Waits for the next poll, given the time at which that is due unless something better is known."""
 
 _FIRST_POLL_INTERVAL = 0.02
 _POLL_INTERVAL = 1.0
 _SHORTEST_POLL = 2.0
+
+
+class Pause(Protocol):
+    """How to wait between polls, for a caller that can do better than to sleep. An agent has its stream."""
+
+    def wait_for_poll(self, poll_at: float) -> None:
+        """Return when a poll is worth making, and by the deadline. ``poll_at`` is when a sleeper would poll."""
+
+    def move_deadline(self, deadline: float) -> None:
+        """Learn that an outage has extended the wait."""
 
 
 def check_when(when: When) -> None:
@@ -33,14 +45,19 @@ def next_poll_at(began: float) -> float:
 
 
 class Waiter:
-    """One wait for the answers to some questions in one topic."""
+    """One wait for the answers to some questions in one topic. With ``outages``, those extend its deadline."""
 
-    def __init__(self, service: Service, scope: Scope, deadline: float) -> None:
+    def __init__(self, service: Service, scope: Scope, deadline: float, outages: OutageMeter | None = None) -> None:
         self._service = service
         self._scope = scope
         self._began = monotonic()
-        self._deadline = deadline
+        self._first_deadline = deadline
+        self._outages = outages
         self._poll_scope = self._new_poll_scope()
+
+    @property
+    def _deadline(self) -> float:
+        return self._first_deadline + (self._outages.extra_time if self._outages else 0.0)
 
     def wait_for_one(self, message: Message | str, when: When) -> Message | None:
         question = self._service.message(message, self._poll_scope)
@@ -53,27 +70,34 @@ class Waiter:
         all_are_tasks = all(question.delegation for question in questions)
         own_id = "" if all_are_tasks else service.own_participant(self._poll_scope).author_id
         follower = Follower(
-            lambda after: service.history(topic_id, lambda: self._poll_scope, after=after),
+            lambda after: paging.walk(self._fetch_page, topic_id, after=after),
             min(question.sequence for question in questions),
         )
         unanswered = {question.id: question for question in questions}
         answers: dict[str, Message] = {}
         while True:
-            # Decided before the poll, since an answer may come while `when` runs.
-            is_last = monotonic() >= self._deadline
+            # Only a poll that began after the deadline ends the wait. An earlier one may miss an answer that
+            # comes in time while `when` is running.
+            polled_at = monotonic()
             self._poll_scope = self._new_poll_scope()
-            for reply in follower.poll(last=is_last):
+            for reply in follower.poll(last=polled_at >= self._deadline):
                 question = unanswered.get(reply.reply_to_message_id or "")
                 if question and _counts(reply, question, own_id) and self._passes(reply, when):
                     answers[unanswered.pop(question.id).id] = reply
                     if not unanswered:
                         break
-            if is_last or not unanswered:
+            if pause:
+                pause.move_deadline(self._deadline)
+            if polled_at >= self._deadline or not unanswered:
                 return [answers.get(question.id) for question in questions]
-            (pause or self._sleep)(min(next_poll_at(self._began), self._deadline))
+            wait = pause.wait_for_poll if pause else self._sleep
+            wait(min(next_poll_at(self._began), self._deadline))
+
+    def _fetch_page(self, request: pb.HistoryRequest) -> pb.RawHistoryResponse:
+        return (self._outages or self._service.transport).call(rpc.RawHistory, request, self._poll_scope)
 
     def _new_poll_scope(self) -> Scope:
-        """A poll rides out an outage until the wait ends. One near the end still gets time for an answer."""
+        """A poll retries until the deadline. The last one begins at the deadline, so each gets a little time anyway."""
         if self._scope.deadline == FOREVER:
             return self._scope
         deadline = max(self._deadline, monotonic() + _SHORTEST_POLL)

@@ -1,0 +1,79 @@
+"""A job, which is a message that the agent has not finished, and the group of jobs that it must keep its order in."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Hashable, Iterator
+
+from .._subscription import Delivery
+from .arrival import Arrival
+from .record import JobRecord
+
+
+class Job:
+    """A message has one job, however often it is delivered or attempted."""
+
+    def __init__(self, arrival: Arrival, number: int, group: OrderedJobs) -> None:
+        message = arrival.delivery.message
+        self.id = message.id
+        self.topic_id = message.topic_id
+        self.number = number
+        """Jobs are numbered as they arrive, across all topics."""
+        self.group = group
+        self.task_depth = message.reply_depth if arrival.is_task else None
+        """The message's reply depth if it is a task for this agent, and otherwise ``None``."""
+        self.latest = arrival
+        self.record = JobRecord()
+
+    @property
+    def delivery(self) -> Delivery:
+        return self.latest.delivery
+
+    def adopt(self, replay: Arrival) -> None:
+        """Use the delivery of a new stream from now on.
+
+        The first time of arrival is kept, or a reconnect could make the message too old for ``max_age``.
+        """
+        self.latest = replay._replace(arrived_at=self.latest.arrived_at)
+
+
+class OrderedJobs:
+    """The unfinished jobs of one topic that have the same key, oldest first. Usually that is one conversation.
+
+    A job stays here while it runs and while it waits for a retry, so the later ones cannot pass it.
+    """
+
+    def __init__(self, key: Hashable) -> None:
+        self.key = key
+        self._jobs: deque[Job] = deque()
+        self._tasks_by_depth: dict[int, deque[Job]] = {}
+
+    def __bool__(self) -> bool:
+        return bool(self._jobs)
+
+    def is_first(self, job: Job) -> bool:
+        return self._jobs[0] is job
+
+    def is_first_task(self, job: Job) -> bool:
+        """Whether the job is a task, and no unfinished task of the same depth is ahead of it."""
+        return job.task_depth is not None and self._tasks_by_depth[job.task_depth][0] is job
+
+    def front(self) -> Iterator[Job]:
+        """Yield the jobs that their order lets start: the first of all, and the first task at each depth."""
+        if self._jobs and self._jobs[0].task_depth is None:
+            yield self._jobs[0]
+        for tasks in self._tasks_by_depth.values():
+            yield tasks[0]
+
+    def join(self, job: Job) -> None:
+        self._jobs.append(job)
+        if job.task_depth is not None:
+            self._tasks_by_depth.setdefault(job.task_depth, deque()).append(job)
+
+    def leave(self, job: Job) -> None:
+        self._jobs.remove(job)
+        if job.task_depth is not None:
+            tasks = self._tasks_by_depth[job.task_depth]
+            tasks.remove(job)
+            if not tasks:
+                del self._tasks_by_depth[job.task_depth]

@@ -1,0 +1,99 @@
+"""How a handler's ``ask`` sleeps between its polls of History.
+
+The agent's stream brings every reply. So an ask need not poll each second: it sleeps until the stream shows a reply
+in its conversation, and then polls to see whether that is its answer. Hundreds of asks can wait at little cost.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+
+from .._process.clock import monotonic
+from .._process.signals import Condition
+from .._transport.scope import Interrupt
+from ..models import Message
+
+# A stream can lose a message or fall silent unnoticed, so an ask polls this often even if nothing wakes it.
+_POLL_INTERVAL_WITH_A_STREAM = 10.0
+# With hundreds of asks those polls add up, for the agent and for the service. Each ask then polls less often.
+_MOST_POLLS_A_SECOND = 20
+# Nothing wakes an ask when its stream stops flowing or its asyncio task is cancelled, so it looks for those this often.
+_CHECK_INTERVAL = 0.75
+
+
+class WaitingAsk:
+    """One call of ``ask``. It is the ``Pause`` of that call's ``Waiter``."""
+
+    def __init__(
+        self,
+        lock: threading.RLock,
+        conversation: str,
+        deadline: float,
+        interrupt: Interrupt,
+        stream_is_flowing: Callable[[], bool],
+        rare_poll_interval: Callable[[], float],
+    ) -> None:
+        self.conversation = conversation
+        self.deadline = deadline
+        self.interrupt = interrupt
+        self._stream_is_flowing = stream_is_flowing
+        self._rare_poll_interval = rare_poll_interval
+        self._woken = Condition(lock)  # Not an Event, since a signal handler that sets one can deadlock.
+        self._should_poll = False
+
+    def wake(self) -> None:
+        """Call this with the agent's lock held. If the ask is polling just now, it will poll once more."""
+        self._should_poll = True
+        self._woken.notify()
+
+    def move_deadline(self, deadline: float) -> None:
+        self.deadline = deadline
+
+    def wait_for_poll(self, poll_at: float) -> None:
+        with self._woken:
+            self._sleep(poll_at)
+            self._should_poll = False
+
+    def _sleep(self, poll_at: float) -> None:
+        began = monotonic()
+        while True:
+            self.interrupt()
+            rare_poll_at = min(began + self._rare_poll_interval(), self.deadline)
+            left = (rare_poll_at if self._stream_is_flowing() else poll_at) - monotonic()
+            if self._should_poll or left <= 0:
+                return
+            self._woken.wait(min(left, _CHECK_INTERVAL))
+
+
+class WaitingAsks:
+    """All the asks of an agent, by the id of their conversation's first message. The agent's lock guards it."""
+
+    def __init__(self) -> None:
+        self._by_conversation: dict[str, list[WaitingAsk]] = {}
+        self._count = 0
+
+    def rare_poll_interval(self) -> float:
+        """Return the seconds between the polls of an ask that nothing wakes."""
+        return max(_POLL_INTERVAL_WITH_A_STREAM, self._count / _MOST_POLLS_A_SECOND)
+
+    def register(self, ask: WaitingAsk) -> None:
+        self._count += 1
+        self._by_conversation.setdefault(ask.conversation, []).append(ask)
+
+    def unregister(self, ask: WaitingAsk) -> None:
+        self._count -= 1
+        self._by_conversation[ask.conversation].remove(ask)
+        if not self._by_conversation[ask.conversation]:
+            del self._by_conversation[ask.conversation]
+
+    def wake_for(self, message: Message) -> None:
+        """Wake the asks that this message may answer."""
+        if self._by_conversation and message.reply_to_message_id:
+            for ask in self._by_conversation.get(message.root_message_id, ()):
+                ask.wake()
+
+    def wake_all(self) -> None:
+        for asks in list(self._by_conversation.values()):
+            for ask in asks:
+                ask.wake()
