@@ -11,7 +11,7 @@ import time
 
 from tests.support.waiting import ROOT
 
-from . import agents, calls, commands, conversations, mirror, page, resources, rivals, streams, topics
+from . import agents, calls, commands, conversations, mirror, page, resources, retries, rivals, streams, topics
 from .rows import measure
 from .stage import Stage, generated
 
@@ -25,7 +25,7 @@ FIXED = [streams.live, calls.calls, conversations.waiting, topics.topics, comman
 # A proxy would change nothing, or they bring their own link.
 DIRECT = [
     *(streams.fields, streams.links, agents.workers, resources.resources, resources.marks),
-    *(mirror.mirror, rivals.rivals),
+    *(retries.retries, mirror.mirror, rivals.rivals),
 ]
 GROUPS = {group.__name__: group for group in CORE + FIXED + DIRECT}
 SIZES = {"trial": 0.01, "usual": 1, "tenfold": 10}

@@ -65,9 +65,9 @@ def agent(stage):
     stub = partial(loops.stub_backlogs, stage, backlogs)
     by_author = partial(ours, workers=8, order_by=lambda d: d.message.author_id)
     guarded = partial(ours, hook=lambda d: contextlib.nullcontext(), filters={"skip_answered": True, "max_age": 10**9})
-    yield Row("Agent, no-op handler", ours, STUB, stub, 0.6, place=HEADLINES)
-    yield Row("Agent, no-op, 8 workers", partial(ours, workers=8), STUB, stub, 0.6)
-    yield Row("Agent, no-op, 8 workers and order_by", by_author, STUB, stub, 0.6)
+    yield Row("Agent, no-op handler", ours, STUB, stub, 0.5, place=HEADLINES)
+    yield Row("Agent, no-op, 8 workers", partial(ours, workers=8), STUB, stub, 0.5)
+    yield Row("Agent, no-op, 8 workers and order_by", by_author, STUB, stub, 0.5)
     yield Row("Agent, no-op, hook, skip_answered and max_age", guarded, STUB, stub)
 
     backlogs = stage.backlogs(5000)

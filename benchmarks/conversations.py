@@ -15,9 +15,10 @@ from . import loops
 from .agents import run_agent
 from .calls import compare_calls
 from .rows import HEADLINES, RESOURCES, Row
-from .stage import AGENT, METADATA, NEWEST, TEXT, TOKEN, Backlog, generated, per_second
+from .stage import AGENT, METADATA, NEWEST, TEXT, TOKEN, Backlog, generated, in_fresh_process, per_second
 
 _ASKS = 30
+_MANY_ASKS = 400
 _WAITERS = 50
 
 
@@ -156,6 +157,27 @@ def _waiting_asks(stage):
     return polls, 1000 * statistics.median(delays)
 
 
+def _processor_use_of_asks(address, topic, count, seconds):
+    """Return the percentage of a core that an agent takes while it waits in an ask for each message."""
+    with Client(address, TOKEN, insecure=True) as client:
+        agent = Agent(client, [topic], workers=count, after=0)
+        agent.on_message()(lambda d: d.ask({"dba": "why?"}, timeout=600))
+        with agent:
+            until(lambda: agent.health().processed == count, timeout=60)  # It has seen each of its own tasks.
+            time.sleep(seconds / 20)  # Each ask begins with a poll, which is no part of waiting.
+            began = time.process_time()
+            time.sleep(seconds)
+            return 100 * (time.process_time() - began) / seconds
+
+
+def _many_asks(stage):
+    backlog = stage.new_backlog(_MANY_ASKS)
+    with stage.client("tok-dba") as specialist:
+        specialist.sync_topic_memberships([backlog.topic])
+    seconds = stage.shortened(20)  # One whole interval between polls. The first ones read the most.
+    return in_fresh_process(_processor_use_of_asks, stage.address, backlog.topic, backlog.count, seconds)
+
+
 def _megabytes(stage, work):
     with closing(Link(stage.address)) as link, Client(link.address, TOKEN, insecure=True) as client:
         work(client)
@@ -182,6 +204,7 @@ def waiting(stage):
     once = partial(Row, rounds=1, place=RESOURCES)
     yield once(f"History calls while {_ASKS} asks wait", lambda: waits()[0], target=4, unit="a second")
     yield once("Delay of ask after the answer", lambda: waits()[1], target=100, unit="ms", place=HEADLINES)
+    yield once(f"{_MANY_ASKS} waiting asks", partial(_many_asks, stage), target=8, unit="% of a core")
     waiters = functools.cache(partial(_busy_waiters, stage))
     name = f"{_WAITERS} wait_for_reply calls on a busy topic"
     yield once(name, lambda: waiters()[0], "one read each", lambda: waiters()[1], 3, "MB")
