@@ -5,9 +5,11 @@ from __future__ import annotations
 import contextlib
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from datetime import datetime
+from functools import partial
 from typing import Any, NoReturn
 
-from .._calls import context, replies
+from .._calls import context, periods, replies
 from .._calls.attempt import Attempt, open_scope
 from .._calls.service import INVESTIGATE, Service, check_reply_depth
 from .._proto import chat_pb2 as pb
@@ -213,23 +215,40 @@ class Client:
         *,
         before: int | None = None,
         after: int = NOT_GIVEN,
+        since: datetime = NOT_GIVEN,
+        until: datetime | None = None,
         limit: int | None = None,
         timeout: float | None = None,
     ) -> Iterator[Message]:
-        """Iterate over stored messages, newest first, or oldest first if you pass ``after``.
+        """Iterate over stored messages, newest first, or oldest first if you pass ``after`` or ``since``.
 
-        ``before`` and ``after`` are exclusive sequences, and ``after=0`` is the beginning. ``limit``
-        is the total. Pages are fetched as the iteration needs them, each within the timeout.
+        A message must be within all the bounds that you give. Pages are fetched as the iteration needs
+        them, each within the timeout.
+
+        :param before: Only messages with a lower sequence.
+        :param after: Only messages with a higher sequence. 0 is the beginning.
+        :param since: Only messages from this time on. It needs a time zone.
+        :param until: Only messages before this time. It needs a time zone. The search by time is exact
+            unless a message is over five minutes older than one with a lower sequence.
+        :param limit: The most messages to return in all.
         """
-        if after is None:
-            raise ValueError("after=None would flip the order to newest first; use after=0 for the beginning")
-        start = None if after is NOT_GIVEN else checks.integer("after", after)
-        before = checks.MAX_SEQUENCE if before is None else checks.integer("before", before)
+        if after is None or since is None:
+            name = "after" if after is None else "since"
+            raise ValueError(f"{name}=None would flip the order to newest first; use after=0 for the beginning")
+        start = None if after is NOT_GIVEN else periods.check_sequence("after", after, "for a time, use since=")
+        if before is None:
+            before = checks.MAX_SEQUENCE
+        before = periods.check_sequence("before", before, "for a time, use until=")
+        period = periods.Period(
+            since=None if since is NOT_GIVEN else periods.check_time("since", since, "after"),
+            until=None if until is None else periods.check_time("until", until, "before"),
+        )
         limit = checks.MAX_SEQUENCE if limit is None else checks.integer("limit", limit)
         topic_id = self._service.topic_id(topic, self._transport.scope(timeout))
-        return self._service.history(
-            topic_id, lambda: self._transport.scope(timeout), before=before, after=start, limit=limit
-        )
+        walk = partial(self._service.history, topic_id, lambda: self._transport.scope(timeout))
+        if period.since or period.until:
+            return periods.messages_in(period, walk, before=before, after=start, limit=limit)
+        return walk(before=before, after=start, limit=limit)
 
     def get_reply_chain(self, message: MessageLike, *, timeout: float | None = None) -> list[Message]:
         """Return the message's ancestors, root first, then the message itself."""
