@@ -7,7 +7,15 @@ import typing
 import grpc
 import pytest
 
-from laichat_client import AuthorType, Client, ConfigError, InvalidArgumentError, RpcError, UnauthenticatedError
+from laichat_client import (
+    AuthorType,
+    Client,
+    ConfigError,
+    InvalidArgumentError,
+    MessageSource,
+    RpcError,
+    UnauthenticatedError,
+)
 from laichat_client._cli.verify.stream import WatchedStream
 from laichat_client._proto import chat_pb2 as pb
 from laichat_client._proto import rpc
@@ -194,6 +202,15 @@ def test_a_test_can_speak_as_any_type_of_author(fake, author_type):
     ((message, author),) = fake.client().get_context(said)
     assert (message.author_type, author.author_type, author.name) == (author_type, author_type, "Grafana")
     pytest.raises(TypeError, fake.server.say, "ops", "x", author_type="HUMAN").match("AuthorType")
+
+
+def test_a_test_can_speak_from_any_source(fake):
+    client = fake.client()
+    for source in MessageSource:
+        stored = client.get_message(fake.server.say("ops", "hi", source=source))
+        assert (stored.source, stored.author_type) == (source, AuthorType.HUMAN)
+    assert fake.server.say("ops", "hi").source is MessageSource.WEB
+    pytest.raises(TypeError, fake.server.say, "ops", "hi", source="TELEGRAM").match("MessageSource")
 
 
 def test_a_content_limit_counts_characters_and_comes_before_the_key():

@@ -21,7 +21,7 @@ from .._transport.backoff import Backoff
 from .._transport.checks import FilePath, MessageLike, TopicLike
 from .._transport.tls import read_pem
 from ..errors import ClosedError, ConfigError
-from ..models import AuthorType, Message, Topic
+from ..models import AuthorType, Message, MessageSource, Topic
 from .frontend import Frontend
 from .service import InMemoryService, Refusal
 
@@ -157,19 +157,26 @@ class FakeChatServer:
         *,
         author: str = "Alice",
         author_type: AuthorType = AuthorType.HUMAN,
+        source: MessageSource | None = None,
         reply_to: MessageLike | None = None,
         age: float = 0.0,
     ) -> Message:
-        """Post as a person, or as another type of author, who wrote it ``age`` seconds ago."""
+        """Post as a person, or as another type of author, who wrote it ``age`` seconds ago.
+
+        ``source`` is where they wrote it, such as ``MessageSource.TELEGRAM``. By default it follows from
+        ``author_type``, and for a person it is ``WEB``.
+        """
         if not isinstance(author_type, AuthorType):
             raise TypeError(f"author_type must be an AuthorType, not {type(author_type).__name__}")
+        if source is not None and not isinstance(source, MessageSource):
+            raise TypeError(f"source must be a MessageSource, not {type(source).__name__}")
         checks.text("content", content)
         checks.seconds("age", age)
         parent_id = None if reply_to is None else checks.message_id("reply_to", reply_to)
         with self._changed:
             speaker = self._service.participant(checks.text("author", author), author_type)
             try:
-                stored = self._service.append(self._topic_id(topic), speaker, content, parent_id, age)
+                stored = self._service.append(self._topic_id(topic), speaker, content, parent_id, age, source)
             except Refusal as refusal:
                 raise ValueError(refusal.details) from None
             self._changed.notify_all()

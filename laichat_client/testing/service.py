@@ -126,14 +126,22 @@ class InMemoryService:
         raise Refusal("NOT_FOUND", "topic not found")
 
     def append(
-        self, topic_id: str, author: pb.Participant, content: str, parent_id: str | None, age: float = 0.0
+        self,
+        topic_id: str,
+        author: pb.Participant,
+        content: str,
+        parent_id: str | None,
+        age: float = 0.0,
+        source: MessageSource | None = None,
     ) -> pb.Message:
         if not content or content.isspace():
             raise Refusal("INVALID_ARGUMENT", "content is required")
         _refuse_nul(content)
         message = pb.Message(id=str(uuid.uuid4()), topic_id=topic_id, author_id=author.author_id, content=content)
         message.author_type = author.author_type
-        message.source = _SOURCES.get(author.author_type, MessageSource.WEB)  # type: ignore[assignment]
+        if source is None:
+            source = _SOURCES.get(author.author_type, MessageSource.WEB)
+        message.source = source  # type: ignore[assignment]
         message.root_message_id = message.id
         if parent_id is not None:
             parent = self.messages.get(parent_id)
