@@ -1,11 +1,11 @@
 import json
 import os
-import pty
 import re
 import shutil
 import signal
 import socket
 import subprocess
+import sys
 import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, HTTPServer
@@ -15,8 +15,10 @@ from types import SimpleNamespace
 import pytest
 
 from laichat_client._cli.transcript import batches
+from laichat_client._proto import chat_pb2 as pb
 from laichat_client.testing import FakeChatServer
 
+from .support import broken
 from .support.command import ASCII_LOCALE, COMMAND, TIME, failure, output, run
 from .support.waiting import Child, clean_environment, until
 
@@ -39,6 +41,20 @@ def test_json_is_one_to_dict_a_line_and_flags_go_on_either_side(service, client)
     _, out, _ = run(env, "--json", "--insecure", "topics", "--address", service.address)
     assert json.loads(out) == client.get_topic("ops").to_dict()
     assert json.loads(output(service, "participants", "ops", "--json")) == client.get_my_participant().to_dict()
+
+
+def test_json_keeps_every_script_readable_and_escapes_controls(service, client):
+    text = "Привет 米拉 👩\u200d💻 \x1b\x7f\x9b\u2028\u202e\n!"
+    shown = "Привет 米拉 👩\u200d💻 " + r"\u001b\u007f\u009b\u2028\u202e\n!"
+    service.add_topic("чат")
+    client.update_profile(display_name=text)
+    client.sync_topic_memberships(["ops"])
+    posted = output(service, "post", "ops", "-", "--json", input=text.encode())
+    assert shown in posted and json.loads(posted)["content"] == text
+    assert output(service, "history", "ops", "--json") == posted
+    assert shown in output(service, "participants", "ops", "--json")
+    assert shown in output(service, "doctor", "--json")
+    assert '"чат"' in output(service, "topics", "--json")
 
 
 def test_history_shows_names_times_and_replies_and_no_control_character(service, client):
@@ -80,8 +96,11 @@ def test_only_a_long_export_to_a_file_shows_progress(service, tmp_path):
     assert (tmp_path / "export").read_text() == output(service, "history", "ops", "--all")
 
 
+@pytest.mark.posix
 @pytest.mark.parametrize(("no_color", "coloured"), [("", True), ("1", False)])
 def test_a_terminal_gets_colour_unless_no_color_is_set(service, no_color, coloured):
+    import pty
+
     service.say()
     ours, theirs = pty.openpty()
     with open(ours, "rb", buffering=0) as screen, open(theirs, "wb") as terminal:
@@ -89,12 +108,66 @@ def test_a_terminal_gets_colour_unless_no_color_is_set(service, no_color, colour
         assert (b"\x1b[" in screen.read(4096)) is coloured
 
 
-def test_a_closed_pipe_is_quiet(service):
-    service.say(300)
+@pytest.mark.skipif(sys.platform != "win32", reason="only a Windows console can have ANSI turned off")
+def test_a_windows_console_gets_colour_only_if_it_has_turned_ansi_on():
+    source = """
+        import ctypes, ctypes.wintypes, msvcrt, sys
+        from laichat_client._cli.terminal import uses_colour
+        kernel = ctypes.windll.kernel32
+        kernel.FreeConsole()
+        assert kernel.AllocConsole()
+        with open("CONOUT$", "w") as sys.stdout:
+            for mode in (3, 7):
+                assert kernel.SetConsoleMode(ctypes.wintypes.HANDLE(msvcrt.get_osfhandle(sys.stdout.fileno())), mode)
+                print(sys.stdout.isatty(), uses_colour(), file=sys.__stdout__)
+        sys.stdout = sys.__stdout__
+    """
+    with Child.running(source, env=clean_environment(NO_COLOR="", TERM="")) as child:
+        assert child.succeed() == "True False\nTrue True\n"
+
+
+@contextmanager
+def closed_pipe():
     read, write = os.pipe()
     os.close(read)
     with open(write, "wb") as pipe:
-        assert run(service.environment(), "history", "ops", "--all", stdout=pipe) == (141, "", "")
+        yield pipe
+
+
+@pytest.mark.parametrize("arguments", [["history", "ops", "--all"], ["doctor"], ["sandbox"], ["--help"]], ids=" ".join)
+def test_a_closed_pipe_is_quiet(service, arguments):
+    service.say(300)
+    with closed_pipe() as pipe:
+        assert run(service.environment(PYTHONUNBUFFERED=""), *arguments, stdout=pipe) == (141, "", "")
+
+
+def test_tail_ends_quietly_when_its_reader_has_gone(service):
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen([*COMMAND, "tail", "ops"], env=service.environment(PYTHONUNBUFFERED=""), **pipes) as tail:
+        try:
+            until(lambda: service.calls("History") > 1, timeout=60)
+            service.say(content="read")
+            assert b"read" in tail.stdout.readline()
+            tail.stdout.close()
+            service.say(content="unread")
+            assert (tail.wait(30), tail.stderr.read()) == (141, b"")
+        finally:
+            tail.kill()
+
+
+def test_every_command_takes_an_endless_timeout(service):
+    (sequence,) = service.backlog(1)
+    service.add_topic("scratch")
+    for arguments in (
+        ["doctor"],
+        ["topics"],
+        ["participants", "ops"],
+        ["history", "ops"],
+        ["post", "ops", "hi"],
+        ["skip", "ops", sequence],
+        ["verify", "scratch", "--race=2", "--ignore-online"],
+    ):
+        assert output(service, *arguments, "--timeout", "inf")
 
 
 def test_post_prints_the_id_and_takes_a_parent_and_a_key(service, client):
@@ -160,6 +233,7 @@ def test_a_token_in_the_wrong_place_is_not_repeated(service, tmp_path):
         assert name in failure(env, "topics", "--token-file", name)
 
 
+@pytest.mark.posix
 def test_closed_standard_streams_do_no_harm(service):
     command = ["sh", "-c", '"$@" <&- >&- 2>&-', "sh", *COMMAND, "history", "ops"]
     assert subprocess.run(command, env=service.environment(), timeout=60).returncode == 0
@@ -176,7 +250,7 @@ def test_large_messages_are_written_a_few_at_a_time():
     assert list(map(len, batches(messages))) == [2, 2, 200, 1]
 
 
-def test_tail_follows_through_an_outage_without_subscribing_and_ends_quietly(service):
+def test_tail_follows_through_an_outage_without_subscribing(service):
     service.say(content="old")
     with Child("-m", "laichat_client", "tail", "ops", "--json", "--timeout", 1, env=service.environment()) as child:
         until(lambda: service.calls("History") > 1)
@@ -186,14 +260,22 @@ def test_tail_follows_through_an_outage_without_subscribing_and_ends_quietly(ser
         service.reset()
         said += service.say(2)
         shown += [json.loads(child.line())["sequence"] for _ in range(2)]
-        child.process.send_signal(signal.SIGINT)
-        status, rest, errors = child.finish()
-    assert (shown, status, rest, service.calls("Subscribe")) == (said, 130, "", 0)
+        child.process.kill()
+        _, rest, errors = child.finish()
+    assert (shown, rest, service.calls("Subscribe")) == (said, "", 0)
     assert errors.count("still trying") == 1 and "Traceback" not in errors
 
 
+@pytest.mark.posix
+def test_ctrl_c_ends_tail_quietly(service):
+    with Child("-m", "laichat_client", "tail", "ops", "--timeout=inf", env=service.environment()) as child:
+        until(lambda: service.calls("History") > 1)
+        child.process.send_signal(signal.SIGINT)
+        assert child.finish() == (130, "", "")
+
+
 def test_doctor_says_who_you_are(service):
-    lines = output(service, "doctor", "--timeout", "inf").splitlines()
+    lines = output(service, "doctor").splitlines()
     assert [line.split()[1] for line in lines] == ["settings", "proxy", "connection", "TLS", "token"]
     assert lines[-1].endswith("you are bot")
 
@@ -261,8 +343,62 @@ def test_doctor_names_the_cure_for_an_agent_without_a_profile(fake):
     assert errors.startswith("laichat: profile: ") and "update_profile(" in errors
 
 
-def test_the_cure_that_doctor_names_for_an_unregistered_agent_works(start_peer):
-    service = start_peer("-unregistered")
+def diagnosis(service, **settings):
+    """Return the steps that a failing doctor calls ok, and its error."""
+    status, out, errors = run(service.environment(**settings), "doctor", "--timeout", 2)
+    assert status == 1
+    return [line.split()[1] for line in out.splitlines()], errors
+
+
+def test_doctor_fails_for_a_profile_that_nobody_can_mention(fake):
+    @broken.wrap("GetMyParticipant")
+    def without_the_agent_id(call, request, service):
+        profile = call(request)
+        return pb.Participant(author_id=profile.author_id, aliases=profile.aliases)
+
+    without_the_agent_id(fake)
+    assert re.match("laichat: profile: it has no agent_id and no name.*update_profile", diagnosis(fake)[1])
+    fake.client().update_profile(aliases={"ru": "Мира"})
+    assert "you are" in output(fake, "doctor")
+
+
+def test_doctor_tells_missing_participant_rpcs_from_another_service(fake):
+    fake.fail("GetMyParticipant", "UNIMPLEMENTED", count=2)
+    passed, errors = diagnosis(fake)
+    assert "token" in passed and "lacks the participant RPC" in errors and "not l-ai-chat" not in errors
+    fake.fail("ListTopics", "UNIMPLEMENTED")
+    passed, errors = diagnosis(fake)
+    assert "token" not in passed and "not l-ai-chat" in errors
+
+
+def test_doctor_does_not_pass_a_token_on_the_strength_of_not_found(fake):
+    fake.fail("GetMyParticipant", "NOT_FOUND")
+    fake.fail("ListTopics", "UNAUTHENTICATED")
+    passed, errors = diagnosis(fake)
+    assert "token" not in passed and "token: the server refuses it" in errors
+
+
+def test_doctor_does_not_pass_a_token_on_the_strength_of_an_empty_answer(fake):
+    broken.wrap("GetMyParticipant")(lambda call, request, service: pb.Participant())(fake)
+    passed, errors = diagnosis(fake)
+    assert "token" not in passed and "no author_id" in errors
+
+
+def test_doctor_does_not_pass_a_proxy_that_it_did_not_get_through(fake):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        assert diagnosis(fake, https_proxy=f"http://127.0.0.1:{closed.getsockname()[1]}")[0] == ["settings"]
+
+
+def test_doctor_says_which_part_a_peer_without_participants_lacks(start_peer):
+    service = start_peer("-no-participants")
+    assert "lacks the participant RPC" in diagnosis(service)[1]
+    assert "token: the server refuses it" in failure({**service.environment(), "LAICHAT_TOKEN": "wrong"}, "doctor")
+
+
+@pytest.mark.parametrize("flag", ["-unregistered", "-nameless"])
+def test_the_cure_that_doctor_names_for_an_unregistered_agent_works(start_peer, flag):
+    service = start_peer(flag)
     assert "update_profile(display_name=" in failure(service.environment(), "doctor")
     service.client().update_profile(display_name="Mira")
     assert output(service, "doctor").endswith("you are bot, shown as Mira\n")
@@ -289,6 +425,7 @@ def as_first_process(env, *arguments, stdout=subprocess.PIPE):
             process.kill()
 
 
+@pytest.mark.posix
 @pytest.mark.parametrize(
     ("arguments", "slow_call"),
     [
@@ -307,6 +444,7 @@ def test_a_command_exits_on_sigterm_as_a_containers_first_process(fake, argument
         assert (process.wait(30), process.stderr.read()) == (143, b"")
 
 
+@pytest.mark.posix
 def test_the_sandbox_exits_on_sigterm_as_a_containers_first_process():
     with as_first_process(clean_environment(), "sandbox") as (process, terminate):
         # Python misses a signal that comes just as it begins to read, so let the sandbox settle into reading.
@@ -318,6 +456,7 @@ def test_the_sandbox_exits_on_sigterm_as_a_containers_first_process():
         assert (process.wait(30), process.stderr.read()) == (143, b"")
 
 
+@pytest.mark.posix
 def test_sigterm_ends_a_first_process_whose_output_nobody_reads(fake):
     read, write = os.pipe()
     with open(read, "rb"), open(write, "wb", buffering=0) as pipe:
@@ -332,6 +471,7 @@ def test_sigterm_ends_a_first_process_whose_output_nobody_reads(fake):
             assert process.wait(20) == 143
 
 
+@pytest.mark.posix
 def test_elsewhere_a_command_dies_of_sigterm_as_supervisors_expect(fake):
     with Child("-m", "laichat_client", "tail", "ops", env=fake.environment()) as child:
         until(lambda: fake.calls("History"))

@@ -1,21 +1,21 @@
 """``laichat sandbox``."""
 
 import os
-import pty
 import re
 import select
 import socket
 import subprocess
-import termios
 
 import pytest
 
-from laichat_client import ALL_TOPICS, Agent, Client
+from laichat_client import ALL_TOPICS, Agent, Client, InvalidArgumentError
 from laichat_client._cli.sandbox_server import SandboxServer
 from laichat_client.testing import FakeChatServer
 
-from .support.command import ASCII_LOCALE, COMMAND, TIME, run
+from .support.command import ASCII_LOCALE, COMMAND, TIME, failure, run
 from .support.waiting import Child, clean_environment, until
+
+ASSIGNMENT = r"^\$env:LAICHAT_\w+='(.*)'" if os.name == "nt" else r"^export LAICHAT_\w+=(.*)"
 
 
 def sandbox(*arguments):
@@ -23,10 +23,10 @@ def sandbox(*arguments):
 
 
 def settings(child):
-    """Read the instructions to their end, and return the one agent's address and token."""
+    """Read the instructions to their end, and return each agent's address and token."""
     values = []
-    while "Ctrl-D" not in (line := child.line()):
-        values += re.findall("export .*=(.*)", line)
+    while "Ctrl-" not in (line := child.line()):
+        values += re.findall(ASSIGNMENT, line)
     return values
 
 
@@ -39,9 +39,9 @@ def chat(typed, *arguments, **environment):
 
 def test_the_sandbox_lets_a_person_chat_with_an_agent(monkeypatch):
     with Child("-m", "laichat_client", "sandbox", "--topic", "ops", "--topic", "dev", env=clean_environment()) as child:
-        while "Ctrl-D" not in (line := child.line()):
-            if line.startswith("export "):
-                monkeypatch.setenv(*line.removeprefix("export ").split("="))
+        address, token = settings(child)
+        monkeypatch.setenv("LAICHAT_ADDRESS", address)
+        monkeypatch.setenv("LAICHAT_TOKEN", token)
         child.tell("typed before the agent started")
         assert child.line().endswith("#1 You: typed before the agent started")
         agent = Agent(Client.from_env(), ["ops", "dev"])
@@ -58,7 +58,11 @@ def test_the_sandbox_lets_a_person_chat_with_an_agent(monkeypatch):
     assert errors.count(":reply N TEXT") == 2
 
 
+@pytest.mark.posix
 def test_the_sandbox_keeps_a_half_typed_line_and_restores_the_terminal_when_it_is_terminated():
+    import pty
+    import termios
+
     pytest.importorskip("readline")
     ours, theirs = pty.openpty()
     seen = bytearray()
@@ -89,14 +93,20 @@ def test_the_sandbox_keeps_a_half_typed_line_and_restores_the_terminal_when_it_i
 
 def test_the_sandbox_hosts_a_team_with_two_variables_each():
     with Child("-m", "laichat_client", "sandbox", "--agent", "ann", "--agent", "bob", env=clean_environment()) as child:
-        exports = []
-        while "Ctrl-D" not in (line := child.line()):
-            exports += re.findall("export (.*)=(.*)", line)
-        assert [name for name, _ in exports] == ["LAICHAT_ADDRESS", "LAICHAT_TOKEN"] * 2
-        for name, address, token in zip(["ann", "bob"], exports[::2], exports[1::2], strict=True):
-            with Client(address[1], token[1]) as client:
+        printed = settings(child)
+        for name, address, token in zip(["ann", "bob"], printed[::2], printed[1::2], strict=True):
+            with Client(address, token) as client:
                 assert client.get_my_participant().agent_id == name
                 assert len(client.list_topic_participants("general")) == 2
+
+
+def test_the_sandbox_can_limit_an_agents_posts_and_not_a_persons():
+    with sandbox("--max-content", 5) as child, Client(*settings(child)) as client:
+        pytest.raises(InvalidArgumentError, client.post_message, "general", "sixsix")
+        client.post_message("general", "пять!")
+        child.tell("more than five")
+        assert child.line().endswith(": пять!") and child.line().endswith("You: more than five")
+    assert "--max-content: needs a whole number of one" in failure(clean_environment(), "sandbox", "--max-content", 0)
 
 
 def test_the_person_at_the_keyboard_can_speak_as_another():

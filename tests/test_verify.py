@@ -1,5 +1,6 @@
 """``laichat verify``: it passes on a good server, and each check fails on a server that breaks its rule."""
 
+import inspect
 import json
 import re
 import signal
@@ -8,9 +9,12 @@ from types import SimpleNamespace
 
 import pytest
 
-from laichat_client import ChatError, UnauthenticatedError, UnavailableError
+from laichat_client import ChatError, Subscription, UnauthenticatedError, UnavailableError
 from laichat_client._cli.arguments import parse
 from laichat_client._cli.verify import assumptions
+from laichat_client._cli.verify.stream_checks import DRAIN_IDLE
+from laichat_client._proto import chat_pb2 as pb
+from laichat_client.testing.service import Refusal
 
 from .support import broken
 from .support.command import failure, output, run
@@ -32,7 +36,9 @@ def verify(monkeypatch, capsys):
             if name.startswith("LAICHAT_"):
                 monkeypatch.setenv(name, value)
         options = parse(["verify", "ops", "--json", "--timeout=30", *flags])
-        report = SimpleNamespace(error=None, ok=set(), failed=set(), skipped=set(), unchecked=set(), findings={})
+        report = SimpleNamespace(
+            error=None, ok=set(), failed=set(), skipped=set(), unchecked=set(), findings={}, breaks={}
+        )
         try:
             options.command(options)
         except ChatError as error:
@@ -42,6 +48,7 @@ def verify(monkeypatch, capsys):
         for line in map(json.loads, printed.splitlines()):
             getattr(report, line["status"]).add(line["check"])
             report.findings[line["check"]] = line["finding"]
+            report.breaks[line["check"]] = line["breaks"]
             assert bool(line["breaks"]) == (line["status"] == "failed")
         assert report.error or not (report.failed or report.skipped)
         return report
@@ -54,12 +61,12 @@ def stored(service):
 
 
 def test_a_good_server_passes_with_one_stored_message_and_no_other_change(service, client, verify):
-    service.say(content="earlier", gap=5)
+    service.say(201, content="earlier", gap=5)
     report = verify(service)
     assert report.error is None
-    assert report.ok == {assumption.name for assumption in CHECKED} - {"order"}
-    assert report.unchecked == {"order", *(assumption.name for assumption in assumptions.UNCHECKED)}
-    assert stored(service) == ["earlier", "laichat verify"]
+    assert report.ok == {assumption.name for assumption in CHECKED} - {"order", "content-limit"}
+    assert report.unchecked == {"order", "content-limit", *(assumption.name for assumption in assumptions.UNCHECKED)}
+    assert stored(service) == ["earlier"] * 201 + ["laichat verify"]
     assert service.cursor() == next(client.history("ops")).sequence
     assert client.get_my_participant().profile_version == 0
     assert client.list_topic_participants("ops") == []
@@ -71,8 +78,22 @@ def test_what_an_empty_topic_or_a_used_token_cannot_show_is_not_called_ok(servic
     until(lambda: not service.streams())
     second = verify(service)
     assert (first.error, second.error) == (None, None)
-    assert "history-limit" in first.unchecked and "cursor" in first.ok
-    assert "history-limit" in second.ok and "cursor" in second.unchecked
+    assert {"history-bounds", "history-limit"} <= first.unchecked and "cursor" in first.ok
+    assert {"history-limit", "cursor"} <= second.unchecked and "history-bounds" in second.ok
+    assert "does not show the cap" in second.findings["history-limit"]
+
+
+def test_a_token_that_was_online_before_shows_nothing_about_a_first_cursor(fake, verify):
+    fake.say()
+    fake.backlog(0)
+    until(lambda: not fake.streams())
+    report = verify(fake)
+    assert "cursor" in report.unchecked and "online before" in report.findings["cursor"]
+
+
+def test_without_history_nothing_is_known_about_a_first_cursor(fake, verify):
+    fake.fail("History", "PERMISSION_DENIED")
+    assert "cursor" in verify(fake).unchecked
 
 
 def test_a_race_stores_that_many_more_messages_and_acknowledges_none_of_them(service, verify):
@@ -80,6 +101,78 @@ def test_a_race_stores_that_many_more_messages_and_acknowledges_none_of_them(ser
     assert report.error is None and "order" in report.ok
     assert len(set(stored(service))) == len(stored(service)) == 71
     assert service.cursor() == 1
+
+
+@broken.wrap("GetMyParticipant")
+def gives_a_name_but_no_agent_id(call, request, service):
+    return pb.Participant(author_id=call(request).author_id, display_name="Bot")
+
+
+def shows_a_post_late(fake):
+    behind = []
+
+    @broken.wrap("AgentPostMessage")
+    def fall_behind(call, request, service):
+        response = call(request)
+        if not response.duplicated:
+            behind.append(response.message.sequence)
+        return response
+
+    @broken.wrap("History")
+    def catch_up_after_one_read(call, request, service):
+        if behind:
+            request.before_sequence = behind.pop()
+        return call(request)
+
+    fall_behind(fake)
+    catch_up_after_one_read(fake)
+
+
+@broken.wrap("History")
+def has_nothing_from_the_start(call, request, service):
+    return pb.HistoryResponse() if request.after_sequence == 1 and request.limit > 1 else call(request)
+
+
+@broken.wrap("History")
+def always_has_more(call, request, service):
+    return pb.HistoryResponse(messages=call(request).messages, has_more=True)
+
+
+@broken.wrap("History")
+def has_more_only_backward(call, request, service):
+    page = call(request)
+    page.has_more &= not request.after_sequence
+    return page
+
+
+@broken.wrap("History")
+def has_no_more_after_a_capped_page(call, request, service):
+    page = call(request)
+    return pb.HistoryResponse(messages=page.messages[:2]) if request.limit > 200 else page
+
+
+def accepts_a_replaced_stream_whose_marker_has_no_id(fake):
+    opened = []
+
+    @broken.wrap("open_stream")
+    def remember_ids(call, request, service):
+        opened.append(call(request))
+        return opened[-1]
+
+    @broken.wrap("Acknowledge")
+    def accept_the_second(call, request, service):
+        if request.subscription_id == opened[1].id:
+            request.subscription_id = opened[-1].id
+        return call(request)
+
+    remember_ids(fake)
+    accept_the_second(fake)
+    broken.puts_no_id_on_the_marker(fake)
+
+
+def accepts_a_stale_ack_after_a_short_outage(fake):
+    broken.accepts_a_stale_ack(fake)
+    fake.fail("Acknowledge", "UNAVAILABLE", count=2)
 
 
 BREAKAGES = [
@@ -92,6 +185,8 @@ BREAKAGES = [
     (broken.never_ends_a_replaced_stream, "takeover", [SHORT]),
     (broken.forgets_an_unacknowledged_cursor, "cursor", [SHORT]),
     (broken.accepts_a_stale_ack, "stale-ack", []),
+    (accepts_a_replaced_stream_whose_marker_has_no_id, "stale-ack", []),
+    (accepts_a_stale_ack_after_a_short_outage, "stale-ack", []),
     (broken.wants_ready_in_an_ack, "ack", []),
     (broken.returns_no_cursor, "ack", []),
     (broken.refuses_a_repeated_ack, "ack-repeat", []),
@@ -102,11 +197,16 @@ BREAKAGES = [
     (broken.includes_the_lower_bound, "history-bounds", []),
     (broken.pages_backward_oldest_first, "history-bounds", []),
     (broken.overflows_on_the_largest_bound, "history-bounds", []),
+    (shows_a_post_late, "history-bounds", []),
+    (has_nothing_from_the_start, "history-bounds", []),
+    (always_has_more, "history-limit", []),
+    (has_more_only_backward, "history-limit", []),
+    (has_no_more_after_a_capped_page, "history-limit", []),
     (broken.refuses_a_large_limit, "history-limit", []),
     (broken.ignores_the_limit, "history-limit", []),
     (broken.never_has_more, "history-limit", []),
     (broken.has_no_profiles, "profile", []),
-    (broken.leaves_out_the_agent_id, "profile", []),
+    (gives_a_name_but_no_agent_id, "profile", []),
     (broken.gives_another_author_id, "profile", []),
     (broken.loses_a_racing_post, "order", [SHORT, "--race=4"]),
     (broken.swaps_racing_posts, "order", ["--race=4"]),
@@ -140,6 +240,43 @@ def test_an_ack_that_hangs_is_no_refusal(fake, verify):
     assert verify(fake, "--timeout=1").failed >= {"stale-ack", "ack"}
 
 
+def test_a_server_that_refuses_every_ack_shows_nothing_about_stale_ones(fake, verify):
+    broken.wants_ready_in_an_ack(fake)
+    assert "stale-ack" in verify(fake).skipped
+
+
+def test_a_stream_that_is_aborted_for_no_reason_is_no_takeover(fake, verify):
+    @broken.filter_frames
+    def aborts_instead_of_a_replay(frames):
+        for frame in frames:
+            if frame.replay:
+                raise Refusal("ABORTED", "serialization failure")
+            yield frame
+
+    aborts_instead_of_a_replay(fake)
+    assert "takeover" in verify(fake).skipped
+
+
+def test_an_empty_answer_to_the_post_passes_no_check_that_needs_the_post(fake, verify):
+    broken.wrap("AgentPostMessage")(lambda call, request, service: pb.PostMessageResponse())(fake)
+    report = verify(fake)
+    assert report.error and report.ok == {"ready", "takeover"}
+
+
+def test_a_backlog_that_starts_later_than_drain_waits_fails(fake, verify):
+    assert inspect.signature(Subscription.drain).parameters["idle"].default == DRAIN_IDLE
+
+    @broken.wrap("open_stream")
+    def pause_before_the_first_replay(call, request, service):
+        fake.server.delay_first_delivery(3 if fake.calls("Subscribe") == 2 else 0)
+        return call(request)
+
+    pause_before_the_first_replay(fake)
+    report = verify(fake)
+    assert report.failed == {"cursor"} and not report.skipped
+    assert "after the ready marker" in report.findings["cursor"] and "drain()" in report.breaks["cursor"]
+
+
 def test_a_lost_answer_to_the_post_does_not_store_it_twice(service, verify):
     service.fail("AgentPostMessage", "UNAVAILABLE", after_commit=True)
     assert verify(service).error is None
@@ -166,13 +303,37 @@ def test_a_limit_in_bytes_is_named_so(fake, verify):
     assert verify(fake).findings["content-limit"] == "the longest content is 4,096 bytes"
 
 
+@pytest.mark.parametrize("request_limit", [None, 500_000])
+def test_a_limit_that_hides_behind_the_key_is_not_called_ok(fake, verify, request_limit):
+    @broken.wrap("AgentPostMessage")
+    def limit_the_request(call, request, service):
+        if request_limit and request.ByteSize() > request_limit:
+            raise Refusal("RESOURCE_EXHAUSTED", "grpc: received message larger than max")
+        return call(request)
+
+    limit_the_request(fake)
+    report = verify(fake)
+    assert report.error is None and "content-limit" in report.unchecked
+    assert "looks up the key first" in report.findings["content-limit"]
+
+
+@pytest.mark.parametrize(
+    "unregistered",
+    [broken.leaves_out_the_agent_id, lambda fake: fake.fail("GetMyParticipant", "NOT_FOUND")],
+    ids=["nameless", "not found"],
+)
+def test_a_profile_that_is_not_registered_yet_is_neither_ok_nor_a_fault(fake, verify, unregistered):
+    unregistered(fake)
+    report = verify(fake)
+    assert report.error is None and "profile" in report.unchecked and "update_profile(" in report.findings["profile"]
+
+
 def test_what_the_sdk_copes_with_passes(fake, verify):
     broken.puts_no_id_on_the_marker(fake)
     fake.server.delay_first_delivery(0.2)
     fake.server.delay_takeover_notice(0.2)
-    fake.fail("GetMyParticipant", "NOT_FOUND")
     report = verify(fake)
-    assert report.error is None and "update_profile(" in report.findings["profile"]
+    assert report.error is None and {"cursor", "takeover", *ACKS} <= report.ok
 
 
 def test_a_backlog_is_never_acknowledged(service, verify):
@@ -181,6 +342,7 @@ def test_a_backlog_is_never_acknowledged(service, verify):
     report = verify(service, "--race=2")
     assert (report.failed, report.skipped) == (set(), {"echo", "cursor", "order", *ACKS})
     assert "other messages are waiting" in report.findings["ack"]
+    assert "ready" in report.unchecked
     assert (service.calls("Acknowledge"), len(stored(service))) == (0, 4)
 
 
@@ -218,6 +380,21 @@ def test_a_running_agent_is_not_replaced(fake, verify):
     assert (fake.calls("Subscribe"), stored(fake)) == (1, [])
 
 
+def test_a_flag_overrides_a_server_that_shows_every_caller_as_online(fake, verify):
+    @broken.wrap("GetMyParticipant")
+    def always_online(call, request, service):
+        profile = call(request)
+        profile.online = True
+        profile.presence_version = 1
+        return profile
+
+    fake.say()
+    always_online(fake)
+    assert "--ignore-online" in str(verify(fake).error) and fake.calls("Subscribe") == 0
+    report = verify(fake, "--ignore-online")
+    assert report.error is None and "cursor" in report.ok
+
+
 def test_a_stream_that_the_network_cuts_is_no_verdict(fake, verify):
     fake.fail("Subscribe", "UNAVAILABLE", after_commit=True)
     report = verify(fake)
@@ -246,11 +423,11 @@ def test_a_servers_words_reach_the_terminal_without_the_token_or_controls(fake):
     assert re.match(r"failed +ready .* Here, .*<token> may not.* What breaks: Nobody can subscribe\.\n", out)
 
 
+@pytest.mark.posix
 def test_ctrl_c_ends_a_run_quietly(fake):
     fake.server.delay_first_delivery(600)
     with Child("-m", "laichat_client", "verify", "ops", "--timeout=600", env=fake.environment()) as child:
-        assert "ready" in child.line()
-        assert "reply-key" in child.line()
+        until(lambda: fake.calls("AgentPostMessage"))
         child.process.send_signal(signal.SIGINT)
         assert child.finish() == (130, "", "")
 
@@ -286,11 +463,25 @@ def test_a_peer_that_breaks_an_assumption_fails(start_peer, verify, flags, check
     assert stored(peer) == ["laichat verify"]
 
 
+def test_a_peer_whose_backlog_starts_late_fails(start_peer, verify):
+    report = verify(start_peer("-slow-start", "3s"))
+    assert report.failed == {"cursor"} and "drain()" in report.breaks["cursor"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "check"),
+    [("-key-first -content-max 4000", "content-limit"), ("-unregistered", "profile"), ("-nameless", "profile")],
+)
+def test_what_a_peer_does_not_show_is_unchecked(start_peer, verify, flags, check):
+    report = verify(start_peer(*flags.split()))
+    assert report.error is None and check in report.unchecked
+
+
 @pytest.mark.parametrize(
     ("flags", "check", "finding"),
     [
         ("-content-max 4000", "content-limit", "4,000 characters"),
-        ("-unregistered", "profile", "update_profile("),
+        ("-content-max-bytes 4000 -vague -trim", "content-limit", "4,000 bytes"),
         ("-sticky-acks", "ack", "on another connection"),
         ("-abort-lag 1s", "takeover", ""),
         ("-slow-start 1s", "cursor", ""),

@@ -12,7 +12,7 @@ from .._transport import settings
 from .._transport.auth import Bearer, FileToken
 from ..errors import ChatError, TokenError, UnavailableError
 from .arguments import parse
-from .terminal import discard_output, exit_on_sigterm, note, prepare_streams
+from .terminal import exit_on_sigterm, note, prepare_streams
 
 _SHORTEST_SECRET = 6  # Anything shorter would be found inside ordinary words.
 
@@ -25,17 +25,22 @@ def main(argv: Sequence[str] | None = None) -> int:
     # Other processes keep the default, since systemd counts dying of the signal as a clean stop.
     if os.getpid() == 1:
         exit_on_sigterm()
-    options = Namespace()
     try:
-        options = parse(sys.argv[1:] if argv is None else argv)
-        options.command(options)
+        return _run(sys.argv[1:] if argv is None else argv)
     except KeyboardInterrupt:
         return 130  # This and 141 are what a shell shows after SIGINT and SIGPIPE.
+    except BrokenPipeError:
+        return 141
+
+
+def _run(argv: Sequence[str]) -> int:
+    options = Namespace()
+    try:
+        options = parse(argv)
+        options.command(options)
+    except BrokenPipeError:
+        raise  # The reader has seen enough, which is no failure to report.
     except (ChatError, ValueError, OSError) as error:
-        if isinstance(error, OSError):
-            discard_output()
-        if isinstance(error, BrokenPipeError):
-            return 141
         hint = "; try laichat doctor" if isinstance(error, UnavailableError) else ""
         note(_without_tokens(str(error), options) + hint)
         return 1

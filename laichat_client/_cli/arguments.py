@@ -9,7 +9,8 @@ from typing import NoReturn
 
 from .. import __version__
 from . import commands, doctor, sandbox
-from .terminal import note
+from .terminal import note, write
+from .times import EXAMPLES, parse_time
 from .verify import verify
 
 _LARGEST_RACE = 1000  # The messages stay for good, so a slip of the finger must not store a million.
@@ -25,6 +26,10 @@ class _Parser(argparse.ArgumentParser):
         note(f"{message} (see {self.prog} --help)")
         self.exit(2)
 
+    def print_help(self, file: object = None) -> None:
+        """Write as the commands do, so that ``laichat --help | head`` ends quietly too."""
+        write(self.format_help().splitlines())
+
 
 def _count(text: str) -> int:
     if not text.strip().isdecimal():
@@ -32,8 +37,21 @@ def _count(text: str) -> int:
     return int(text)
 
 
+def _size(text: str) -> int:
+    if not (text.strip().isdecimal() and int(text) > 0):
+        raise argparse.ArgumentTypeError("needs a whole number of one or more")
+    return int(text)
+
+
 def _sequence(text: str) -> int:
     return _count(text.strip().removeprefix("#"))
+
+
+def _start(text: str) -> int:
+    try:
+        return _sequence(text)
+    except argparse.ArgumentTypeError:
+        raise argparse.ArgumentTypeError("needs a sequence number; for a time, use --since") from None
 
 
 def _race_size(text: str) -> int:
@@ -83,9 +101,14 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
 
     history = command(commands.history, topic=True)
     amount = history.add_mutually_exclusive_group()
-    amount.add_argument("--limit", type=_count, metavar="N", help="how many (default: 20, or all that follow --after)")
-    amount.add_argument("--all", action="store_true", help="the whole topic")
-    history.add_argument("--after", type=_count, metavar="SEQ", help="start after this sequence, not with the latest")
+    amount.add_argument(
+        "--limit", type=_count, metavar="N", help="how many (default: 20, or all that follow --after or --since)"
+    )
+    amount.add_argument("--all", action="store_true", help="no limit")
+    history.add_argument("--after", type=_start, metavar="SEQ", help="start after this sequence, not with the latest")
+    times = history.add_argument_group("times", f"Such as {EXAMPLES}. They are local unless they name an offset.")
+    times.add_argument("--since", type=parse_time, metavar="TIME", help="start at this time, not with the latest")
+    times.add_argument("--until", type=parse_time, metavar="TIME", help="end before this time; a date is its 00:00")
 
     command(commands.tail, topic=True)
 
@@ -103,6 +126,11 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     check.add_argument(
         "--race", type=_race_size, metavar="N", help="also store N posts at once, to see if all are delivered in order"
     )
+    check.add_argument(
+        "--ignore-online",
+        action="store_true",
+        help="go on although the token's agent is shown as online; if it really is running, this replaces it",
+    )
 
     play = command(sandbox.sandbox, connects=False)
     play.add_argument("--topic", type=_text, action="append", metavar="SLUG", help="may be repeated (default: general)")
@@ -111,6 +139,9 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     )
     play.add_argument("--name", type=_text, default="You", help="your name in the chat (default: You)")
     play.add_argument("--port", type=_count, default=0, help="a fixed port, with which agents survive a restart")
+    play.add_argument(
+        "--max-content", type=_size, metavar="N", help="refuse an agent's post of more characters (default: no limit)"
+    )
 
     if any(word.partition("=")[0] == "--token" for word in argv):
         parser.error("the token is never a flag, as other users could read it; set LAICHAT_TOKEN or use --token-file")

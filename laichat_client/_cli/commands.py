@@ -2,22 +2,23 @@
 
 from __future__ import annotations
 
-import json
 import shlex
 import sys
 import time
 from argparse import Namespace
 from collections.abc import Iterator
+from datetime import datetime
 
 from .._client import Client, service_of
 from .._transport.auth import FileToken
+from .._transport.checks import NOT_GIVEN
 from .._transport.connection import MAX_MESSAGE_BYTES
 from .._transport.status import ErrorKind, classify
 from .._transport.text import printable
 from ..errors import ChatError, RpcError
 from ..models import Message, Topic
 from . import transcript
-from .terminal import StatusLine, local_time, note, write, write_table
+from .terminal import StatusLine, local_time, note, write, write_json, write_table
 
 _DEFAULT_LIMIT = 20
 _POLL_INTERVAL = 0.5
@@ -41,7 +42,7 @@ def topics(options: Namespace) -> None:
     with connect(options) as client:
         found = client.list_topics()
     if "json" in options:
-        write(json.dumps(topic.to_dict()) for topic in found)
+        write_json(topic.to_dict() for topic in found)
     else:
         rows = ((topic.slug, topic.display_name, local_time(topic.created_at), topic.id) for topic in found)
         write_table(("SLUG", "NAME", "CREATED", "ID"), rows)
@@ -52,7 +53,7 @@ def participants(options: Namespace) -> None:
     with connect(options) as client:
         found = client.list_topic_participants(options.topic)
     if "json" in options:
-        write(json.dumps(member.to_dict()) for member in found)
+        write_json(member.to_dict() for member in found)
     else:
         rows = (
             (p.display_name, p.author_type.name.lower(), p.agent_id, p.role, "yes" if p.online else "no", p.author_id)
@@ -64,10 +65,17 @@ def participants(options: Namespace) -> None:
 def history(options: Namespace) -> None:
     """show a topic's latest messages, oldest first"""
     with connect(options) as client:
-        if options.all or options.after is not None:
-            messages = client.history(options.topic, after=options.after or 0, limit=options.limit)
+        if options.all or options.after is not None or options.since:
+            messages = client.history(
+                options.topic,
+                after=options.after or 0,
+                since=options.since or NOT_GIVEN,
+                until=options.until,
+                limit=options.limit,
+            )
         else:
-            messages = _latest(client, options.topic, _DEFAULT_LIMIT if options.limit is None else options.limit)
+            limit = _DEFAULT_LIMIT if options.limit is None else options.limit
+            messages = _latest(client, options.topic, options.until, limit)
         show = transcript.writer(client, as_json="json" in options)
         progress = StatusLine()
         for batch in transcript.batches(messages):
@@ -76,14 +84,14 @@ def history(options: Namespace) -> None:
         progress.finish()
 
 
-def _latest(client: Client, topic: str, limit: int) -> Iterator[Message]:
+def _latest(client: Client, topic: str, until: datetime | None, limit: int) -> Iterator[Message]:
     """Walk back to find the start and then forward again, which takes no memory."""
     start = 0
     count = 0
-    for message in client.history(topic, limit=limit):
+    for message in client.history(topic, until=until, limit=limit):
         start = message.sequence - 1
         count += 1
-    return client.history(topic, after=start, limit=count)
+    return client.history(topic, after=start, until=until, limit=count)
 
 
 def tail(options: Namespace) -> None:
@@ -148,7 +156,10 @@ def post(options: Namespace) -> None:
             raise ChatError(f"{error}; it may have been posted, so repeat it with --key {key}") from None
     if result.duplicated and result.message.content.strip() != content.strip():
         note("this key was used for another text, so nothing was posted")
-    write([json.dumps(result.message.to_dict()) if "json" in options else printable(result.message.id)])
+    if "json" in options:
+        write_json([result.message.to_dict()])
+    else:
+        write([printable(result.message.id)])
 
 
 def find_message(client: Client, topic: Topic, name: str) -> Message:

@@ -1,10 +1,12 @@
-"""Check a setup step by step, and stop at the first thing that fails, with its cure."""
+"""Check a setup step by step, and stop at the first thing that fails, with its cure.
+
+A step is called ok only after it has been seen to work, so some are reported later than they are begun.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import ipaddress
-import json
 import os
 import re
 import socket
@@ -16,16 +18,17 @@ from .._client import Client, service_of
 from .._transport.status import failed_to_connect
 from .._transport.text import printable
 from .._transport.tls import Tls, is_fatal_tls_error, tls_hint
-from ..errors import ChatError, DeadlineExceededError, NotFoundError, RpcError, UnavailableError
+from ..errors import ChatError, DeadlineExceededError, NotFoundError, RpcError, UnavailableError, UnimplementedError
 from ..models import Participant
 from .commands import connect
-from .terminal import GREEN, paint, uses_colour, write
+from .terminal import GREEN, paint, uses_colour, write, write_json
 
 # In gRPC's order. It reads only these spellings.
 _PROXY_VARIABLES = ("grpc_proxy", "https_proxy", "http_proxy")
 _EXEMPTION_VARIABLES = ("no_grpc_proxy", "no_proxy")
 _TIMEOUT = 4.0
-UNREGISTERED_CURE = "the agent has none yet, and needs one; let it call client.update_profile(display_name=...) once"
+_LONGEST_SOCKET_TIMEOUT = 86400.0  # Windows raises OverflowError for a socket timeout of 25 days.
+REGISTRATION_CURE = "let the agent call client.update_profile(display_name=...) once"
 _CURES = {
     "UNAUTHENTICATED": "token: the server refuses it; check LAICHAT_TOKEN or LAICHAT_TOKEN_FILE, or get a new one",
     "PERMISSION_DENIED": "token: it is valid but may not do this; ask the service's operator for access",
@@ -34,10 +37,10 @@ _CURES = {
 
 
 def doctor(options: Namespace) -> None:
-    """check the settings, the connection, TLS and the token"""
+    """check the settings, the connection, TLS, the token and its profile"""
     for check, finding in _findings(options):
         if "json" in options:
-            write([json.dumps({"check": check, "finding": finding})])
+            write_json([{"check": check, "finding": finding}])
         else:
             write([f"{paint('ok', GREEN, uses_colour())}  {check:<11} {printable(finding)}"])
 
@@ -57,29 +60,60 @@ def _findings(options: Namespace) -> Iterator[tuple[str, str]]:
         proxy, exemptions = _proxy_for(host)
         if not transport.endpoint.options.get("grpc.enable_http_proxy", 1):
             proxy = None
-        yield "proxy", f"gRPC connects through the proxy in {proxy}" if proxy else "none is used"
+        if not proxy:
+            yield "proxy", "none is used"
         route_cure = f"; if the proxy in {proxy} cannot reach {host}, add it to {exemptions}" if proxy else ""
 
         direct = not proxy and _is_host_and_port(host, port)
+        socket_timeout = min(transport.timeout, _LONGEST_SOCKET_TIMEOUT)
         if direct:
-            _dial(host, int(port), transport.timeout)
+            _dial(host, int(port), socket_timeout)
             yield "connection", f"{client.address} accepts connections"
         secure = transport.endpoint.tls is not None
         answer = _ask_who(client)
         if isinstance(answer, (UnavailableError, DeadlineExceededError)):
-            speaks_tls = _speaks_tls(host, int(port), transport.timeout) if direct else None
+            speaks_tls = _speaks_tls(host, int(port), socket_timeout) if direct else None
             raise ChatError(_explain_silence(answer, transport.endpoint.tls, speaks_tls) + route_cure)
+        if proxy:
+            yield "proxy", f"gRPC connects through the proxy in {proxy}"
         if not direct:
             yield "connection", "the server answers"
         yield "TLS", "the server's certificate is trusted" if secure else "off; fit only for a trusted network"
+        yield from _token_findings(client, answer)
 
+
+def _token_findings(client: Client, answer: Participant | RpcError) -> Iterator[tuple[str, str]]:
+    """Judge the token and its profile by the answer to GetMyParticipant."""
+    if isinstance(answer, (NotFoundError, UnimplementedError)):
+        # A router gives these answers too, and so may a server that has not looked at the token yet.
+        try:
+            client.list_topics()
+        except RpcError as error:
+            raise _refusal(error) from None
+        yield "token", "the server lists its topics for it"
+        status = f"{answer.code}: {answer.details}"
         if isinstance(answer, NotFoundError):
-            yield "token", "the server accepts it"
-            raise ChatError(f"profile: {UNREGISTERED_CURE} ({answer.code}: {answer.details})")
-        if isinstance(answer, RpcError):
-            raise ChatError(f"{_CURES.get(answer.code, 'server: it failed; see its log')} ({answer})")
-        name = f", shown as {answer.display_name}" if answer.display_name else ""
-        yield "token", f"you are {answer.agent_id or answer.author_id}{name}"
+            raise ChatError(f"profile: the agent has none yet, and needs one; {REGISTRATION_CURE} ({status})")
+        raise ChatError(
+            "profile: this is l-ai-chat, but it lacks the participant RPC GetMyParticipant, which an Agent needs; "
+            f"ask the operator to upgrade the service, or to add the participant RPCs to the proxy's routes ({status})"
+        )
+    if isinstance(answer, RpcError):
+        raise _refusal(answer)
+    if not answer.author_id:
+        raise ChatError("token: the server does not say whose it is, as its answer has no author_id; see its log")
+    name = f", shown as {answer.display_name}" if answer.display_name else ""
+    yield "token", f"you are {answer.agent_id or answer.author_id}{name}"
+    if is_nameless(answer):
+        raise ChatError(f"profile: it has no agent_id and no name, so nobody can mention it; {REGISTRATION_CURE}")
+
+
+def is_nameless(profile: Participant) -> bool:
+    return not any(name.strip() for name in (profile.agent_id, profile.display_name, *profile.aliases.values()))
+
+
+def _refusal(error: RpcError) -> ChatError:
+    return ChatError(f"{_CURES.get(error.code, 'server: it failed; see its log')} ({error})")
 
 
 def _is_host_and_port(host: str, port: str) -> bool:

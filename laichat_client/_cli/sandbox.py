@@ -17,7 +17,7 @@ from ..errors import ChatError, ClosedError
 from ..models import Message, Topic
 from .commands import find_message
 from .sandbox_server import SandboxServer
-from .terminal import exit_on_sigterm, note, write
+from .terminal import exit_on_sigterm, note, understands_escapes, write
 from .transcript import LiveTranscript, Transcript
 
 _POLL_INTERVAL = 0.1
@@ -36,7 +36,7 @@ def sandbox(options: Namespace) -> None:
         with contextlib.suppress(ImportError):  # Not every Python has it.
             importlib.import_module("readline")  # Gives input() arrow keys, and lines of over 4 KiB.
     exit_on_sigterm()  # Dying at once would leave the terminal as readline has set it, without an echo.
-    with SandboxServer(options.port, slugs, agents) as server:
+    with SandboxServer(options.port, slugs, agents, options.max_content) as server:
         # A client each: Ctrl-C inside a call can leave its channel locked for every other thread.
         keyboard = _Keyboard(server, server.client("sandbox"), slugs, name)
         screen = _Screen(server.client("sandbox"), slugs[0])
@@ -86,7 +86,7 @@ def _typed_lines() -> Iterator[str]:
 @contextlib.contextmanager
 def _above_the_typed_line() -> Iterator[None]:
     """Take a half-typed line off the screen, and put it back below what is written meanwhile."""
-    readline = sys.modules.get("readline") if sys.stdout.isatty() else None
+    readline = sys.modules.get("readline") if understands_escapes() else None
     if readline:
         sys.stdout.write("\r\x1b[K")
     yield

@@ -15,11 +15,11 @@ class SandboxServer(FakeChatServer):
     A new token or a new topic id would end it, so both are derived from the port if that is fixed.
     """
 
-    def __init__(self, port: int, slugs: list[str], agents: list[str]) -> None:
+    def __init__(self, port: int, slugs: list[str], agents: list[str], max_content: int | None = None) -> None:
         self._seed = str(port) if port else secrets.token_hex(16)
         self._slugs = slugs
         self._agents = agents
-        super().__init__(port=port)
+        super().__init__(port=port, max_content=max_content)
 
     def _start(self) -> None:
         # Before the first call is served: an agent of the last run may be dialling already.

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import errno
 import io
+import json
 import os
 import signal
 import stat
 import sys
 import time
 import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime
-from typing import NoReturn
+from typing import NoReturn, TextIO
 
 from .._transport.text import printable
 
@@ -21,6 +23,7 @@ RED = "31"
 GREEN = "32"
 YELLOW = "33"
 CYAN = "36"
+_ENABLE_VIRTUAL_TERMINAL_PROCESSING = 4  # The bit of a Windows console's mode that turns ANSI on.
 _LONG_EXPORT_MESSAGES = 5000
 _LONG_EXPORT_SECONDS = 1.0
 
@@ -35,23 +38,51 @@ def prepare_streams() -> None:
             stream.reconfigure(encoding="utf-8", errors=errors)
 
 
-def discard_output() -> None:
-    """Python flushes standard output at exit, which would fail on a closed pipe and hang on a full one."""
-    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+def _discard(stream: TextIO) -> None:
+    """Python flushes its streams at exit, which would fail on a closed pipe and hang on a full one."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+
+
+def _send(stream: TextIO, text: str) -> None:
+    """Write at once. If nobody reads any more, raise ``BrokenPipeError`` on every system."""
+    try:
+        stream.write(text)
+        stream.flush()
+    except OSError as error:
+        _discard(stream)
+        if sys.platform == "win32" and error.errno == errno.EINVAL:  # This is how Windows reports a closed pipe.
+            raise BrokenPipeError from None
+        raise
 
 
 def exit_on_sigterm() -> None:
     """Make SIGTERM raise ``SystemExit``, with the status that a shell shows for a terminated command."""
 
     def leave(number: int, _frame: object) -> NoReturn:
-        discard_output()
+        _discard(sys.stdout)
         sys.exit(128 + number)
 
     signal.signal(signal.SIGTERM, leave)
 
 
+def understands_escapes() -> bool:
+    """Whether standard output is a terminal that obeys ANSI escapes, instead of showing them."""
+    if not sys.stdout.isatty() or os.environ.get("TERM") == "dumb":
+        return False
+    if sys.platform == "win32":
+        import ctypes.wintypes
+        import msvcrt
+
+        # The mode is only read. It belongs to the console, so a change would outlast this command.
+        mode = ctypes.wintypes.DWORD()
+        console = ctypes.wintypes.HANDLE(msvcrt.get_osfhandle(sys.stdout.fileno()))
+        ctypes.windll.kernel32.GetConsoleMode(console, ctypes.byref(mode))  # It stays zero if this fails.
+        return bool(mode.value & _ENABLE_VIRTUAL_TERMINAL_PROCESSING)
+    return True
+
+
 def uses_colour() -> bool:
-    return sys.stdout.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+    return not os.environ.get("NO_COLOR") and understands_escapes()
 
 
 def paint(text: str, style: str, colour: bool) -> str:
@@ -59,12 +90,25 @@ def paint(text: str, style: str, colour: bool) -> str:
 
 
 def write(lines: Iterable[str]) -> None:
-    sys.stdout.write("".join(f"{line}\n" for line in lines))
-    sys.stdout.flush()
+    _send(sys.stdout, "".join(f"{line}\n" for line in lines))
+
+
+def write_json(objects: Iterable[Mapping[str, object]]) -> None:
+    """Write one object a line. Text in any script stays readable, and control characters become escapes."""
+    write(map(_json_line, objects))
+
+
+def _json_line(fields: Mapping[str, object]) -> str:
+    line = json.dumps(fields, ensure_ascii=False)
+    if line.isprintable():
+        return line
+    # json has escaped only the controls below U+0020. Others also steer a terminal, or split a line.
+    controls = (character for character in set(line) if printable(character) != character)
+    return line.translate({ord(control): f"\\u{ord(control):04x}" for control in controls})
 
 
 def note(text: str) -> None:
-    print(f"laichat: {printable(text)}", file=sys.stderr, flush=True)
+    _send(sys.stderr, f"laichat: {printable(text)}\n")
 
 
 def local_time(moment: datetime | None) -> str:
@@ -111,7 +155,7 @@ class StatusLine:
 
     def _show(self, state: str, end: str) -> None:
         self._shown = True
-        print(f"{self._count:,} messages {state}", end=end, file=sys.stderr, flush=True)
+        _send(sys.stderr, f"{self._count:,} messages {state}{end}")
 
 
 def _same_destination() -> bool:

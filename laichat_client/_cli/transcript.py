@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import time
 from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
@@ -12,7 +11,7 @@ from .._client import Client
 from .._transport.text import printable
 from ..errors import NotFoundError, PermissionDeniedError, UnimplementedError
 from ..models import AuthorType, Message
-from .terminal import BOLD, CYAN, DIM, local_time, paint, uses_colour, write
+from .terminal import BOLD, CYAN, DIM, local_time, paint, uses_colour, write, write_json
 
 # Messages are written in batches, so that one call looks up the names of many. Both limits bound the memory.
 _BATCH = 200
@@ -38,7 +37,7 @@ def batches(messages: Iterable[Message]) -> Iterator[list[Message]]:
 def writer(client: Client, *, as_json: bool) -> Callable[[list[Message]], None]:
     """Return a function that writes a whole batch, or raises having written none of it."""
     if as_json:
-        return lambda batch: write(json.dumps(message.to_dict()) for message in batch)
+        return lambda batch: write_json(message.to_dict() for message in batch)
     return Transcript(client).write
 
 

@@ -1,5 +1,6 @@
 """Running the ``laichat`` command as a user does."""
 
+import os
 import subprocess
 import sys
 
@@ -12,7 +13,11 @@ TIME = r"\d{4}-\d\d-\d\d \d\d:\d\d:\d\d"
 def run(env, *arguments, **options):
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, **options}
     done = subprocess.run([*COMMAND, *map(str, arguments)], env=env, timeout=60, **options)
-    return done.returncode, (done.stdout or b"").decode(), (done.stderr or b"").decode()
+    return done.returncode, _text(done.stdout), _text(done.stderr)
+
+
+def _text(written):
+    return (written or b"").decode().replace(os.linesep, "\n")
 
 
 def output(service, *arguments, **options):

@@ -2,23 +2,21 @@
 
 from __future__ import annotations
 
-import json
 from argparse import Namespace
 from collections import Counter
-from collections.abc import Callable
 from contextlib import ExitStack
 
 from ..._client import service_of
 from ..._proto import chat_pb2 as pb
 from ..._transport.text import printable
-from ...errors import ChatError, MessageTooLargeError, RpcError
+from ...errors import ChatError
 from ..commands import connect
-from ..terminal import DIM, GREEN, RED, YELLOW, paint, uses_colour, write
+from ..terminal import DIM, GREEN, RED, YELLOW, paint, uses_colour, write, write_json
 from . import assumptions, call_checks
 from .assumptions import Assumption
-from .findings import CannotCheck, Finding, Status, failed, skipped
+from .findings import Finding, Status, unchecked
 from .stream_checks import StreamChecks
-from .trial import Trial
+from .trial import Check, Trial
 
 _TIMEOUT = 5.0  # A server may take seconds to begin a replay, and a check that fails may wait this long.
 _STYLES = {Status.OK: GREEN, Status.FAILED: RED, Status.SKIPPED: YELLOW, Status.UNCHECKED: DIM}
@@ -30,21 +28,23 @@ def verify(options: Namespace) -> None:
     counts: Counter[Status] = Counter()
     with connect(options, default_timeout=_TIMEOUT) as client, ExitStack() as cleanup:
         trial = Trial(service_of(client).transport, client.get_topic(options.topic).id)
-        if isinstance(trial.profile, pb.Participant) and trial.profile.online:
-            raise ChatError("this token's agent is online, and subscribing would replace it; use an unused token")
-        for assumption, check in _checks(trial, StreamChecks(trial, cleanup), options.race).items():
-            finding = _run(check)
-            trial.record(assumption, finding)
+        if isinstance(trial.profile, pb.Participant) and trial.profile.online and not options.ignore_online:
+            raise ChatError(
+                "this token's agent is online, and subscribing would replace it; use an unused token, "
+                "or --ignore-online if this server shows a token as online after any call"
+            )
+        streams = StreamChecks(trial, cleanup, trusts_presence=not options.ignore_online)
+        for assumption, finding in trial.run(_checks(trial, streams, options.race)):
             show(assumption, finding)
             counts[finding.status] += 1
     for assumption in assumptions.UNCHECKED:
-        show(assumption, Finding(Status.UNCHECKED))
+        show(assumption, unchecked())
     if counts[Status.FAILED] or counts[Status.SKIPPED]:
         raise ChatError(f"not verified: {counts[Status.FAILED]} failed, {counts[Status.SKIPPED]} skipped")
 
 
-def _checks(trial: Trial, streams: StreamChecks, race: int | None) -> dict[Assumption, Callable[[], Finding]]:
-    """Return the checks in their order. The message is stored by the second, right after a stream is ready."""
+def _checks(trial: Trial, streams: StreamChecks, race: int | None) -> dict[Assumption, Check]:
+    """Return the checks in the order in which they are shown."""
     return {
         assumptions.READY: streams.check_ready,
         assumptions.REPLY_KEY: lambda: call_checks.check_reply_key(trial),
@@ -64,30 +64,21 @@ def _checks(trial: Trial, streams: StreamChecks, race: int | None) -> dict[Assum
     }
 
 
-def _run(check: Callable[[], Finding]) -> Finding:
-    try:
-        return check()
-    except CannotCheck as reason:
-        return skipped(str(reason))
-    except (RpcError, MessageTooLargeError) as error:
-        return failed(f"a call failed with {error}")
-
-
 def _show_json(assumption: Assumption, finding: Finding) -> None:
     fields = {
         "check": assumption.name,
         "status": finding.status.value,
         "assumption": assumption.statement,
         "finding": finding.text,
-        "breaks": assumption.breaks if finding.status is Status.FAILED else "",
+        "breaks": (finding.breaks or assumption.breaks) if finding.status is Status.FAILED else "",
     }
-    write([json.dumps(fields)])
+    write_json([fields])
 
 
 def _show_line(assumption: Assumption, finding: Finding) -> None:
     text = assumption.statement
     if finding.status is Status.FAILED:
-        text += f" Here, {finding.text}. What breaks: {assumption.breaks}"
+        text += f" Here, {finding.text}. What breaks: {finding.breaks or assumption.breaks}"
     elif finding.text:
         text += f" ({finding.text})"
     status = paint(f"{finding.status.value:<9}", _STYLES[finding.status], uses_colour())

@@ -24,6 +24,7 @@ class Frame(NamedTuple):
     message_id: str
     sequence: int
     subscription_id: str
+    arrived_at: float
 
 
 class WatchedStream:
@@ -70,7 +71,7 @@ class WatchedStream:
             self._end(garbled())
 
     def _add(self, sent: pb.DeliveryMessage) -> None:
-        frame = Frame(sent.ready, sent.message.id, sent.message.sequence, sent.subscription_id)
+        frame = Frame(sent.ready, sent.message.id, sent.message.sequence, sent.subscription_id, monotonic())
         with self._changed:
             self.frames.append(frame)
             self._by_message_id[frame.message_id] = frame

@@ -1,7 +1,9 @@
 """The checks of delivery, which take three streams for the one message.
 
-The first gives the token its cursor and sees the message arrive. It is closed without an ACK. The second is
-opened only to be replaced. The third must replay the message, and on it the message is at last acknowledged.
+The first gives the token its cursor and sees the message arrive. It is closed without an ACK. The second must
+replay the message, and is then replaced. On the third, the message is at last acknowledged.
+
+The checks are shown in another order than their evidence comes in, so some begin by making a later one.
 """
 
 from __future__ import annotations
@@ -18,33 +20,49 @@ from ..._proto import rpc
 from ..._transport.status import ErrorKind, classify
 from ...errors import RpcError
 from . import assumptions
-from .findings import CannotCheck, Finding, Status, failed, ok, skipped
+from .findings import CannotCheck, Finding, Status, failed, ok, skipped, unchecked
 from .stream import Frame, WatchedStream
 from .trial import TEXT, Trial
 
+DRAIN_IDLE = 2.0
+"""The default of ``drain(idle=)``: after this many seconds of silence, it takes a topic for drained."""
 _MOST_POSTS_AT_ONCE = 64
 _OTHERS_ARE_WAITING = "other messages are waiting for this token; use an unused one, on a quiet topic"
 
 
 class StreamChecks:
-    """Run the checks in the order in which they stand here. ``cleanup`` closes their streams."""
+    """Start with ``check_ready``. ``cleanup`` closes the streams.
 
-    def __init__(self, trial: Trial, cleanup: ExitStack) -> None:
+    ``trusts_presence`` is false for a server that shows a token as online after any call.
+    """
+
+    def __init__(self, trial: Trial, cleanup: ExitStack, *, trusts_presence: bool) -> None:
         self._trial = trial
         self._cleanup = cleanup
+        self._trusts_presence = trusts_presence
         self._timeout = trial.transport.timeout
         self._stream: WatchedStream | None = None  # The latest, if it became ready.
         self._echo: Frame | None = None
-        self._stale_ids: list[str] = []
+        self._replay: Frame | None = None
         self._has_backlog = False
 
     def check_ready(self) -> Finding:
-        return self._subscribe()
+        finding = self._subscribe()
+        if finding.status is not Status.OK:
+            return finding
+        stream = self._ready_stream()
+        # The message is stored only now. If it is the first delivery, the marker cannot have waited for one.
+        self._trial.finding(assumptions.REPLY_KEY)
+        self._trial.finding(assumptions.ECHO)
+        deliveries = stream.deliveries()
+        if deliveries and not self._trial.is_stored_message(deliveries[0].message_id):
+            return unchecked("the marker came first, but another message may have been waiting behind it")
+        return ok()
 
     def check_echo(self) -> Finding:
         stream = self._ready_stream()
         message = self._trial.stored_message()
-        head = max((earlier.sequence for earlier in self._trial.earlier), default=0)
+        head = max((earlier.sequence for earlier in self._trial.earlier or []), default=0)
 
         def starts_with_backlog() -> bool:
             return any(0 < frame.sequence <= head for frame in stream.frames[:2])
@@ -56,19 +74,16 @@ class StreamChecks:
         echo = stream.delivery_of(message.id)
         if echo is None:
             return self._judge_silence(stream, "the post was not delivered")
-        if not echo.subscription_id:
-            return failed("the delivery has no subscription id")
+        if not all(frame.subscription_id for frame in stream.deliveries()):
+            return failed("a delivery has no subscription id")
         self._echo = echo
-        self._stale_ids.append(echo.subscription_id)
         return ok()
 
     def check_takeover(self) -> Finding:
-        # Closed first, or a cursor that lives only in an open stream would pass the next check.
-        self._ready_stream().close()
-        self._subscribe_again()
+        self._trial.finding(assumptions.CURSOR)  # It opens the stream that is to be replaced.
         replaced = self._ready_stream()
-        if marker_id := replaced.frames[0].subscription_id:  # The SDK does not rely on the marker having one.
-            self._stale_ids.append(marker_id)
+        if replaced.ending:
+            raise CannotCheck(f"before it could be replaced, the stream ended with {replaced.ending}")
         self._subscribe_again()
         began = monotonic()
         replaced.wait(lambda: replaced.ending)
@@ -82,22 +97,33 @@ class StreamChecks:
         return ok(f"it took {lag:.1f} s" if lag >= 0.5 else "")
 
     def check_cursor(self) -> Finding:
+        # Closed first, or a cursor that lives only in an open stream would pass.
+        self._ready_stream().close()
+        self._subscribe_again()
         stream = self._ready_stream()
-        echo = self._delivered_message()
-        stream.wait(lambda: stream.frames[-1].sequence >= echo.sequence)
-        if stream.delivery_of(echo.message_id) is None:
+        self._replay = self._wait_for_replay(stream)
+        if self._replay is None:
             return self._judge_silence(stream, "a new stream did not replay the unacknowledged post")
-        if any(earlier.author_id == self._trial.stored_message().author_id for earlier in self._trial.earlier):
-            return Finding(Status.UNCHECKED, "this token has posted here before, so it may have had a cursor already")
-        return ok()
+        pause = stream.deliveries()[0].arrived_at - stream.frames[0].arrived_at
+        if pause >= DRAIN_IDLE:
+            return failed(
+                f"the replay began only {pause:.1f} s after the ready marker",
+                f"drain() takes {DRAIN_IDLE:g} s of silence for an empty backlog, so it gets nothing "
+                "unless it is given a longer idle=.",
+            )
+        if sign := self._sign_of_an_older_cursor():
+            return unchecked(f"{sign}, so it may have had a cursor already; use an unused token or an empty topic")
+        return ok("provided that this token had never subscribed here" if self._trial.earlier else "")
 
     def check_stale_ack(self) -> Finding:
-        # On the active stream's connection, so that nothing but the id can be the reason for a refusal.
+        # On the active stream's connection, and with the ids of streams that did deliver the message.
+        # Nothing but the id's age can then be the reason for a refusal.
         stream = self._ready_stream()
         request = self._ack_request()
         codes = set()
-        for stale_id in self._stale_ids:
-            request.subscription_id = stale_id
+        # Each is sent twice, or a passing outage would look like a refusal.
+        for stale in (self._delivered_message(), self._replayed_message()) * 2:
+            request.subscription_id = stale.subscription_id
             began = monotonic()
             try:
                 stream.acknowledge(request)
@@ -107,6 +133,7 @@ class StreamChecks:
                 codes.add(error.code)
             else:
                 return failed("it was accepted")
+        self._trial.require(assumptions.ACK)  # A server that refuses every ACK shows nothing about stale ones.
         return ok(f"it gets {' or '.join(sorted(codes))}")
 
     def check_ack(self) -> Finding:
@@ -127,7 +154,7 @@ class StreamChecks:
 
     def check_order(self, count: int | None) -> Finding:
         if count is None:
-            return Finding(Status.UNCHECKED, "--race N checks it, and stores N more messages")
+            return unchecked("--race N checks it, and stores N more messages")
         self._delivered_message()
         stream = self._ready_stream()
         posted = self._post_at_once(count)
@@ -154,21 +181,49 @@ class StreamChecks:
             raise CannotCheck(_OTHERS_ARE_WAITING if self._has_backlog else "it needs echo to pass")
         return self._echo
 
+    def _replayed_message(self) -> Frame:
+        self._delivered_message()
+        if self._replay is None:
+            raise CannotCheck("it needs cursor to pass")
+        return self._replay
+
     def _ack_request(self) -> pb.AcknowledgeRequest:
         """Build every ACK here, since this refuses one that would cover anybody else's message."""
         stream = self._ready_stream()
-        replay = stream.delivery_of(self._delivered_message().message_id)
-        if replay is None:
-            raise CannotCheck("it needs cursor to pass")
+        self._replayed_message()
+        replay = self._wait_for_replay(stream)
         if stream.ending:
             raise CannotCheck(f"the stream ended with {stream.ending}")
+        if replay is None:
+            raise CannotCheck("the stream that took over did not replay the post")
         if any(frame.sequence < replay.sequence for frame in stream.deliveries()):
             raise CannotCheck(_OTHERS_ARE_WAITING)
         return pb.AcknowledgeRequest(
             topic_id=self._trial.topic_id, last_ack_sequence=replay.sequence, subscription_id=replay.subscription_id
         )
 
+    # What was there before the run
+
+    def _sign_of_an_older_cursor(self) -> str:
+        """A cursor from an earlier run would replay the post, whenever the server stores a first one."""
+        earlier = self._trial.earlier
+        profile = self._trial.profile
+        if earlier is None:
+            return "it is not known what this token has done here"
+        if not earlier:
+            return ""  # Nothing in an empty topic can have been acknowledged.
+        if any(message.author_id == self._trial.stored_message().author_id for message in earlier):
+            return "this token has posted here before"
+        if self._trusts_presence and isinstance(profile, pb.Participant) and profile.presence_version:
+            return "this token has been online before"
+        return ""
+
     # Steps
+
+    def _wait_for_replay(self, stream: WatchedStream) -> Frame | None:
+        echo = self._delivered_message()
+        stream.wait(lambda: stream.frames[-1].sequence >= echo.sequence)
+        return stream.delivery_of(echo.message_id)
 
     def _subscribe(self) -> Finding:
         """Open a stream, and make it the current one if it becomes ready."""

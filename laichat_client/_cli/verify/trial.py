@@ -1,4 +1,4 @@
-"""What the checks of one run share: the topic, and the one message that they store in it.
+"""What the checks of one run share: the topic, the one message that they store in it, and their findings.
 
 The calls go straight to the transport, because the client's methods would make up for some faults.
 """
@@ -7,6 +7,8 @@ from __future__ import annotations
 
 import contextlib
 import uuid
+from collections.abc import Callable, Iterator
+from typing import TypeAlias
 
 from ..._calls.service import reply_key
 from ..._process.clock import monotonic
@@ -16,9 +18,10 @@ from ..._transport.checks import MAX_SEQUENCE
 from ..._transport.transport import Transport
 from ...errors import DeadlineExceededError, InvalidArgumentError, MessageTooLargeError, RpcError
 from .assumptions import Assumption
-from .findings import CannotCheck, Finding, Status
+from .findings import CannotCheck, Finding, Status, failed, skipped
 
 TEXT = "laichat verify"
+Check: TypeAlias = Callable[[], Finding]
 
 
 class Trial:
@@ -29,45 +32,72 @@ class Trial:
         self.topic_id = topic_id
         self._key = reply_key(str(uuid.uuid4()), "verify")
         self._message: pb.Message | None = None
-        self._passed: set[Assumption] = set()
+        self._checks: dict[Assumption, Check] = {}
+        self._findings: dict[Assumption, Finding] = {}
+        self.shown_at_once: bool | None = None
+        """Whether History had the message right after the post, or ``None`` if that call failed."""
         # An error in these two is left to the check that is about that call.
         self.profile: pb.Participant | RpcError
         try:
             self.profile = self.call(rpc.GetMyParticipant, pb.GetMyParticipantRequest())
         except RpcError as error:
             self.profile = error
-        self.earlier: list[pb.Message] = []
+        self.earlier: list[pb.Message] | None = None
+        """The topic's newest messages before the post, or ``None`` if they could not be read."""
         with contextlib.suppress(RpcError, MessageTooLargeError):
             self.earlier = list(self.history(before_sequence=MAX_SEQUENCE, limit=20).messages)
 
-    def record(self, assumption: Assumption, finding: Finding) -> None:
-        """Remember a pass. After anything worse, raise if the server or the token has stopped working."""
-        if finding.status is Status.OK:
-            self._passed.add(assumption)
-        elif finding.status is not Status.UNCHECKED:
-            # An outage is no verdict on the check, and each further check would wait out its timeout.
-            self.call(rpc.GetTopic, pb.GetTopicRequest(id=self.topic_id))
+    # Findings
+
+    def run(self, checks: dict[Assumption, Check]) -> Iterator[tuple[Assumption, Finding]]:
+        self._checks = checks
+        for assumption in checks:
+            yield assumption, self.finding(assumption)
+
+    def finding(self, assumption: Assumption) -> Finding:
+        """Make the check unless it has been made. One check can thus bring a later one forward.
+
+        After a bad result, this raises if the server or the token has stopped working.
+        """
+        if assumption not in self._findings:
+            finding = _judge(self._checks[assumption])
+            if finding.status in (Status.FAILED, Status.SKIPPED):
+                # An outage is no verdict on the check, and each further check would wait out its timeout.
+                self.call(rpc.GetTopic, pb.GetTopicRequest(id=self.topic_id))
+            self._findings[assumption] = finding
+        return self._findings[assumption]
 
     def require(self, assumption: Assumption) -> None:
-        if assumption not in self._passed:
+        if self.finding(assumption).status is not Status.OK:
             raise CannotCheck(f"it needs {assumption.name} to pass")
 
     # The message
 
     def store_message(self) -> bool:
         """Return whether the server took it under a key in the format of a reply's."""
+        took_the_key = True
         try:
-            self._message = self.post_under_its_key(TEXT).message
+            message = self.post_under_its_key(TEXT).message
         except InvalidArgumentError:  # After any other error, it may have been stored.
+            took_the_key = False
             self._key = str(uuid.uuid4())
-            self._message = self.post_under_its_key(TEXT).message
-            return False
-        return True
+            message = self.post_under_its_key(TEXT).message
+        if not (message.id and message.sequence):
+            raise CannotCheck("the answer to the post has no message id or no sequence")
+        self._message = message
+        # Read it now. By the time of the history checks, a replica that lags has caught up.
+        with contextlib.suppress(RpcError, MessageTooLargeError):
+            page = self.history(before_sequence=message.sequence + 1, limit=3)
+            self.shown_at_once = any(found.id == message.id for found in page.messages)
+        return took_the_key
 
     def stored_message(self) -> pb.Message:
         if self._message is None:
             raise CannotCheck("it needs a post that is accepted")
         return self._message
+
+    def is_stored_message(self, message_id: str) -> bool:
+        return self._message is not None and self._message.id == message_id
 
     def post_under_its_key(self, content: str) -> pb.PostMessageResponse:
         return self.post(content, self._key)
@@ -90,3 +120,12 @@ class Trial:
     def timed_out(self, error: RpcError, began: float) -> bool:
         """A DEADLINE_EXCEEDED that comes early is the server's own answer."""
         return isinstance(error, DeadlineExceededError) and monotonic() - began > 0.9 * self.transport.timeout
+
+
+def _judge(check: Check) -> Finding:
+    try:
+        return check()
+    except CannotCheck as reason:
+        return skipped(str(reason))
+    except (RpcError, MessageTooLargeError) as error:
+        return failed(f"a call failed with {error}")
