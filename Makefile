@@ -5,7 +5,7 @@ BIN := .venv/bin
 PYTEST := -m pytest -q -n 6 --dist worksteal
 LOWEST := $(shell sed -n '/^install_requires/,/^$$/s/>=\([0-9.]*\).*/==\1/p' setup.cfg)
 
-.PHONY: demo team test lint protos versions interop integration docs package soak bench
+.PHONY: demo team test simulate lint protos versions interop integration docs package soak bench
 
 demo: .venv-demo/installed
 	@.venv-demo/bin/python examples/demo.py
@@ -15,6 +15,9 @@ team: .venv-demo/installed
 
 test: .venv/installed
 	$(BIN)/python $(PYTEST)
+
+simulate: .venv/installed
+	$(BIN)/python -m tests.simulation --seeds 1400 --jobs 2
 
 lint: .venv/installed
 	$(BIN)/ruff check .
@@ -48,8 +51,8 @@ package: .venv/installed
 	tools/check_package.sh $(BIN)/python
 
 soak: .venv/installed
-	$(BIN)/python -m pytest -q -s --soak tests/test_exhaustive.py tests/test_chaos.py tests/test_agent_chaos.py \
-		tests/test_resources.py $(ARGS)
+	$(BIN)/python -m pytest -q -s --soak tests/test_exhaustive.py tests/test_resources.py $(ARGS)
+	$(BIN)/python -m tests.simulation --first 1400 --seeds 6000 --jobs 2
 
 bench: .venv-bench/installed
 	tools/require_packages.sh haproxy postgresql

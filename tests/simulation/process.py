@@ -1,0 +1,156 @@
+"""Turns this process into a simulated one. That cannot be undone, so the simulation never shares pytest's."""
+
+import _thread
+import asyncio
+import collections
+import concurrent.futures.thread
+import copy
+import gc
+import importlib
+import itertools
+import logging
+import os
+import queue
+import random
+import sys
+import threading
+import time
+import uuid
+import weakref
+
+import grpc
+import tenacity  # noqa: F401 - the SDK imports it late, which must not fall into one seed and not the next.
+from google.protobuf.internal import well_known_types
+
+from . import stand_ins
+from .scheduler import sim
+from .stalls import rewrite_on_import, stalls
+
+_EPOCH = 1_700_000_000
+_CONTAINERS = (dict, list, set, collections.deque, weakref.WeakKeyDictionary, weakref.WeakValueDictionary)
+
+_ids = random.Random()
+_fork_hooks = collections.defaultdict(list)
+_saved_state = []
+_caches = []
+
+
+def install():
+    """Replace all that the SDK could learn the time or get a thread from, and only then import it."""
+    assert "laichat_client" not in sys.modules
+    _replace_threads()
+    _replace_clocks()
+    uuid.uuid4 = lambda: uuid.UUID(int=_ids.getrandbits(128), version=4)
+    os.urandom = _ids.randbytes
+    os.register_at_fork = _register_at_fork
+    # With gRPC's fork support on, the SDK asks the real kernel about forks.
+    os.environ["GRPC_ENABLE_FORK_SUPPORT"] = "0"
+    sys.unraisablehook = lambda unraisable: sim.fail(f"Python ignored {unraisable.exc_value!r}")
+
+    rewrite_on_import(_is_rewritten)
+    importlib.import_module("laichat_client")
+    seen = set()
+    for name, module in sys.modules.copy().items():
+        if _is_rewritten(name):
+            _save(vars(module), seen)
+    logging.getLogger("laichat_client").setLevel(logging.INFO)
+    logging.getLogger("laichat_client").propagate = False
+
+    # The collector would run finalizers at a point that depends on the seeds before.
+    gc.disable()
+    gc.collect()
+    gc.freeze()
+
+
+def run(seed, scenario, tracing):
+    """Run a scenario on the main thread, and return its failure or ``None``."""
+    random.seed(seed)  # tenacity's jitter.
+    _ids.seed(seed)
+    stalls.begin(seed)
+    concurrent.futures.ThreadPoolExecutor._counter = itertools.count().__next__  # It numbers the threads' names.
+    main = stand_ins.Thread(target=scenario, name="main")
+    main.is_the_sdks = False
+    failure = sim.run(seed, main, tracing)
+    _restore()
+    gc.collect()
+    return failure
+
+
+def dial_with(open_channel):
+    grpc.insecure_channel = open_channel
+
+
+def fork(at_the_fork):
+    """Do what the parent's side of ``os.fork`` does."""
+    for hook in reversed(_fork_hooks["before"]):
+        hook()
+    at_the_fork()
+    for hook in _fork_hooks["after_in_parent"]:
+        hook()
+
+
+def _register_at_fork(**hooks):
+    for when, hook in hooks.items():
+        if _is_rewritten(getattr(hook, "__module__", None) or ""):
+            _fork_hooks[when].append(hook)
+
+
+def _is_rewritten(module):
+    return module.startswith("laichat_client._") and "pb2" not in module
+
+
+def _replace_threads():
+    real_main = threading.main_thread()
+    # Event, Semaphore, Queue and Future are built from these, and so follow.
+    threading.Thread = stand_ins.Thread
+    threading.Lock = stand_ins.Lock
+    threading.RLock = stand_ins.RLock
+    threading.Condition = stand_ins.Condition
+    threading.current_thread = lambda: sim.current or real_main
+    threading.main_thread = lambda: sim.main if sim.current else real_main
+    threading.get_ident = lambda: threading.current_thread().ident
+    _thread.start_new_thread = lambda target, args: stand_ins.Thread(target=target, args=args).start()
+    queue.SimpleQueue = queue._PySimpleQueue
+    concurrent.futures.thread._global_shutdown_lock = stand_ins.Lock()
+    asyncio.new_event_loop = stand_ins.EventLoop
+    asyncio.events.new_event_loop = stand_ins.EventLoop
+
+
+def _replace_clocks():
+    time.monotonic = sim.read_clock
+    time.perf_counter = sim.read_clock
+    time.clock_gettime = lambda _: sim.read_clock()
+    time.CLOCK_MONOTONIC = getattr(time, "CLOCK_MONOTONIC", 1)
+    time.time = lambda: _EPOCH + sim.now
+    time.sleep = sim.sleep
+    threading._time = sim.read_clock
+    queue.time = sim.read_clock
+    well_known_types.Timestamp.GetCurrentTime = lambda stamp: stamp.FromMicroseconds(int(time.time() * 1e6))
+
+
+def _save(value, seen):
+    """Note what the SDK's globals hold after the import, so that no seed inherits anything from the last."""
+    if id(value) in seen or value is stalls.slow:
+        return
+    seen.add(id(value))
+    if hasattr(value, "cache_clear"):
+        _caches.append(value)
+    elif isinstance(value, _CONTAINERS):
+        _saved_state.append((value, copy.copy(value)))
+        if isinstance(value, dict):
+            for key, item in value.items():
+                if key != "__builtins__":
+                    _save(item, seen)
+    elif hasattr(value, "__dict__") and (_is_rewritten(type(value).__module__) or isinstance(value, stand_ins.Lock)):
+        _save(vars(value), seen)
+
+
+def _restore():
+    for container, content in _saved_state:
+        container.clear()
+        if isinstance(container, (list, collections.deque)):
+            container.extend(content)
+        else:
+            container.update(content)
+    for cache in _caches:
+        cache.cache_clear()

@@ -1,0 +1,15 @@
+"""The seeds that once failed, which ``make test`` always runs."""
+
+ONCE_FAILED = [
+    "batches:22",  # A backfill from the beginning missed sequence 1, which was posted between its first two calls.
+    "forks:235",  # Threads that forked during the first connection kept the gate closed on each other.
+    "all_topics:5",  # A thread in drain() took the wake-up of a thread in get().
+]
+
+KNOWN_FAILURES = [
+    r"has not handled (1$|\[1\])",
+    r"a fork had to wait for a timeout",
+    r"a lost wake-up: (poll|loop|flush|batches|drain) slept at .*inbox\.py.*had work to do",
+    r"a failure looks like a stop",
+]
+"""Patterns for failures whose cause is known and not fixed yet. They are counted, and fail no run."""

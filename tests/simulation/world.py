@@ -1,0 +1,357 @@
+"""The story of one seed, and what must hold whichever application runs in it.
+
+Applications start, and start again whenever they end, as under a supervisor. Meanwhile people post, and
+things go wrong. Then the faults end, and every message must get handled and acknowledged. At last the
+applications stop, and must leave nothing behind.
+
+A world is **calm** until the network or the service has failed. More is promised in a calm world: nothing is
+handed out twice, nothing times out, and nothing takes long.
+"""
+
+import logging
+import random
+import uuid
+from types import SimpleNamespace
+
+from laichat_client import AuthorType, Backoff, Client, ClosedError, RpcError, SubscriptionReplacedError
+
+from . import process
+from .network import ADDRESS, Call, Network
+from .private import Refusal, pb
+from .scheduler import place, require, sim
+from .stalls import BUDGET, stalls
+from .stand_ins import Thread, owner
+
+TIMEOUT = 4.0
+PROMPT = BUDGET + 0.8
+"""The longest that anything takes in a calm world. It is less than the SDK's own limits, which would hide a delay."""
+PATIENT = 200.0
+OUTAGES = ["UNAVAILABLE", "DEADLINE_EXCEEDED", "RESOURCE_EXHAUSTED", "INTERNAL"]
+
+_log = logging.getLogger("laichat_client")
+
+
+def spawn(name, target, *args):
+    """Start a thread of the scenario's own."""
+    thread = Thread(target=target, name=name, args=args)
+    thread.is_the_sdks = False
+    thread.start()
+    return thread
+
+
+class _Trace(logging.Handler):
+    def createLock(self):
+        self.lock = None
+
+    def handle(self, record):
+        sim.note(f"logs {record.levelname}: {record.getMessage()}")
+
+
+_log.addHandler(_Trace())
+
+
+class World:
+    def __init__(self, seed, *, max_content=None):
+        self.dice = random.Random(f"world {seed}")
+        self.network = Network(seed, self, max_content)
+        self.service = self.network.service
+        self.applications = {}
+        self.is_calm = True
+        self.has_forked = False
+        self.was_restored = False
+        self.oldest_backup = 0
+        """A restore goes back no further than this."""
+        self.is_ending = False
+        self.progress = 0
+        """It grows whenever an application or a cursor gets further."""
+        self._rivals = {}
+        self._errands = []
+        process.dial_with(self.network.open_channel)
+
+    # The story
+
+    def play(self, events, *, patience=PROMPT):
+        """Let some of these events happen. ``patience`` is how long a calm world may go without progress."""
+        applications = self.applications.values()
+        supervisors = [spawn(application.name, application.supervise) for application in applications]
+        for _ in range(self.dice.randint(2, 14)):
+            self.wait_for_a_moment()
+            event = self.dice.choice(events)
+            sim.note(f"EVENT {event.__name__}")
+            event()
+        sim.note("the faults end")
+        self.network.heal()
+        self._join(self._errands)
+        self._wait_until_all_is_done(patience)
+        self.is_ending = True
+        for application in applications:
+            application.stop()
+        self._join(supervisors)
+        self._require_nothing_left()
+
+    def wait_for_a_moment(self):
+        """Most faults matter only while something else is half done, so prefer a stall or a call."""
+        kind = self.dice.random()
+        if kind < 0.5:
+            self.pause()
+        if kind > 0.25:
+            before = stalls.count, self.network.calls_begun
+            sim.until(lambda: (stalls.count, self.network.calls_begun) != before, self.dice.choice([0.1, 4]))
+
+    def pause(self):
+        sim.sleep(self.dice.choice([0.001, 0.01, 0.1, 0.4]) * self.dice.random())
+
+    def errand(self, name, work):
+        """Do something that blocks, while the story goes on."""
+        self._errands.append(spawn(name, work))
+
+    def advance(self, text):
+        self.progress += 1
+        sim.note(text)
+
+    def _join(self, threads):
+        for thread in threads:
+            thread.join(PATIENT)
+            require(not thread.is_alive(), f"{thread.name} hangs at {place(thread)}")
+
+    def _wait_until_all_is_done(self, patience):
+        while left := self._what_is_left():
+            before = self.progress
+            if not sim.until(lambda before=before: self.progress != before, patience if self.is_calm else PATIENT):
+                require(not self._what_is_left(), f"no progress, although {left}")
+
+    def _what_is_left(self):
+        if any(not rival.ending for rival in self._rivals):
+            return "a takeover has not been noticed"
+        for application in self.applications.values():
+            for topic_id, log in self.service.logs.items():
+                if waiting := [message.sequence for message in log if application.owes(message)]:
+                    return f"{application.name} has not handled {waiting}"
+                if log and self.cursor(application, topic_id) < log[-1].sequence:
+                    return f"{application.name} has not acknowledged {log[-1].sequence}"
+        return None
+
+    def _require_nothing_left(self):
+        def threads():
+            return [thread for thread in sim.threads if thread.is_the_sdks and not thread.runs_a_loop]
+
+        require(not self.network.channels, "a channel outlives its client")
+        if not sim.until(lambda: not threads(), PROMPT):
+            sim.fail(f"{threads()[0].name} outlives its client, at {place(threads()[0])}")
+        require(sum(thread.runs_a_loop for thread in sim.threads) <= 1, "the SDK runs two event loops")
+
+    # The service
+
+    def add_topic(self):
+        slug = f"t{len(self.service.topics)}"
+        return self.service.add_topic(str(uuid.uuid4()), slug, slug)
+
+    def say(self, content="hello", topic_id=None, parent_id=None):
+        topic_id = topic_id or self.dice.choice(list(self.service.topics))
+        self.service.skip_sequences(self.dice.choice([0, 0, 2]))
+        message = self.service.append(topic_id, self.service.participant("alice", AuthorType.HUMAN), content, parent_id)
+        sim.note(f"alice says {content!r} in {self.service.topics[topic_id].slug}, as {message.sequence}")
+        return message
+
+    def cursor(self, application, topic_id):
+        return self.service.cursors.get((application.name, topic_id), 0)
+
+    def on_ack(self, agent, topic_id, sequence):
+        self.advance(f"the cursor of {agent} moves to {sequence}")
+        for message in self.service.logs[topic_id]:
+            if message.sequence <= sequence and self.applications[agent].owes(message):
+                sim.fail(f"{agent} acknowledged {sequence}, and has not handled {message.sequence}")
+
+    def on_subscribe(self, agent, topic_id, run):
+        self.advance(f"{agent} subscribes to {self.service.topics[topic_id].slug}")
+        victim = self._rivals.get(self.service.streams[topic_id].get(agent))
+        # A fault or a fork can swallow the news of a takeover.
+        if victim is run and self.is_calm and not self.has_forked:
+            require(run.application.options["reconnect_when_replaced"], f"{agent} evicted its successor")
+
+    # Events
+
+    def takeover(self):
+        """Another replica subscribes, and handles nothing."""
+        streams = [stream for stream in self.network.streams() if stream.served and not stream.served.ending]
+        if streams:
+            stream = self.dice.choice(streams)
+            stream.channel.owner.was_replaced = True
+            request = pb.SubscribeRequest(topic_id=stream.served.topic_id)
+            rival = self.service.open_stream(stream.served.agent, request)
+            rival.wake = SimpleNamespace(set=lambda: None)
+            self._rivals[rival] = stream.channel.owner
+
+    def fork(self):
+        def at_the_fork():
+            sim.note("FORKS")
+            require(not self.network.channels, "a channel spans a fork")
+            require(not self.is_calm or sim.now - began < PROMPT, "a fork had to wait for a timeout")
+            sim.sleep(self.dice.choice([0, 0.005]))
+            require(not self.network.channels, "a channel was opened during a fork")
+
+        began = sim.now
+        self.has_forked = True
+        self.errand("forker", lambda: process.fork(at_the_fork))
+
+    def restore(self):
+        """The database goes back to a backup, and new messages take the lost ones' sequences."""
+        self.was_restored = True
+        self.reset_connections()
+        newest = max((message.sequence for message in self.service.messages.values()), default=0)
+        backup = max(newest - self.dice.randrange(8), self.oldest_backup)
+        sim.note(f"the database goes back to {backup}")
+        self.service.restore(backup)
+
+    def faults(self):
+        """Return a few kinds of fault, and often none. A seed that had all kinds would go deep into none."""
+        kinds = [self.end_a_stream, self.reset_connections, self.outage, self.silence, self.fail_calls, self.slow_calls]
+        kinds += [self.end_a_stream, self.fail_acks]
+        return self.dice.sample(kinds, self.dice.choice([0, 0, 1, 2, 3]))
+
+    def end_a_stream(self):
+        self.is_calm = False
+        if streams := self.service.active_streams():
+            status = Refusal(self.dice.choice([*OUTAGES, "OK"]), "an injected fault")
+            self.service.close_stream(self.dice.choice(streams), status)
+
+    def reset_connections(self):
+        self.is_calm = False
+        self.network.reset()
+
+    def outage(self):
+        self.reset_connections()
+        self.network.is_down = True
+        sim.call_later(self.dice.choice([0.05, 0.5, 5]), self.network.heal)
+
+    def silence(self):
+        self.is_calm = False
+        if self.network.channels:
+            self.dice.choice(self.network.channels).is_silent = True
+
+    def fail_calls(self):
+        self._fail(self._some_method(), self.dice.choice(OUTAGES))
+
+    def fail_acks(self):
+        self._fail("Acknowledge", self.dice.choice([*OUTAGES, "FAILED_PRECONDITION"]))
+
+    def _fail(self, method, code):
+        self.is_calm = False
+        self.network.fail_next(method, code, self.dice.choice([1, 2, 4]), after_commit=self.dice.random() < 0.5)
+
+    def slow_calls(self):
+        self.is_calm = False
+        self.network.fail_next(self._some_method(), None, 2, delay=self.dice.choice([0.3, 1.5, 5]))
+
+    def _some_method(self):
+        return self.dice.choice(
+            ["Acknowledge", "Acknowledge", "History", "Subscribe", "AgentPostMessage", "ListTopics"]
+        )
+
+
+class Run:
+    """One life of an application, with a client of its own."""
+
+    def __init__(self, application):
+        self.application = application
+        self.client = Client(ADDRESS, application.name, insecure=True, timeout=TIMEOUT)
+        self.was_stopped = False
+        self.was_replaced = False
+        self.client_was_closed = False
+
+    def threads(self):
+        return [thread for thread in sim.threads if thread.owner is self and thread.is_the_sdks]
+
+    def require_closed(self):
+        """Call this when ``close`` or ``run`` has returned. A call that hangs may keep its thread a little longer."""
+
+        def lingering():
+            return [
+                thread
+                for thread in self.threads()
+                if not isinstance(thread.blocked_on, Call) and not thread.runs_a_loop
+            ]
+
+        for thread in self.threads():
+            require(not thread.has_read_a_stream, f"{thread.name} outlives close(), at {place(thread)}")
+        for stream in self.application.world.network.streams():
+            require(stream.channel.owner is not self, "a stream outlives close()")
+        if not sim.until(lambda: not lingering(), PROMPT):
+            sim.fail(f"{lingering()[0].name} outlives close(), at {place(lingering()[0])}")
+
+
+class Application:
+    """A consumer. A subclass says how it lives in ``live``, and how to end that in ``ask_to_stop``."""
+
+    def __init__(self, world, name):
+        self.world = world
+        self.dice = world.dice
+        self.name = name
+        self.handled = set()
+        self.run = None
+        self.options = {
+            "max_queued": self.dice.choice([1, 2, 5, 1000]),
+            "reconnect": Backoff(self.dice.choice([0.001, 0.1]), 0.4),
+            "probe_interval": self.dice.choice([2, 15]),
+            "reconnect_when_replaced": self.dice.random() < 0.15,
+        }
+        world.applications[name] = self
+        for topic_id in world.service.topics:
+            world.service.rewind(name, topic_id)
+
+    def owes(self, message):
+        """Whether the message may not be acknowledged yet."""
+        return message.id not in self.handled
+
+    def supervise(self):
+        while not self.world.is_ending:
+            run = Run(self)
+            owner.set(run)
+            self.run = run
+            run.was_stopped = self.world.is_ending
+            self.world.advance(f"{self.name} starts")
+            self.live(run)
+            run.require_closed()
+            run.client.close()
+            self.world.advance(f"{self.name} has ended")
+            if not run.was_stopped:
+                self.world.pause()
+
+    def stop(self):
+        if run := self.run:
+            run.was_stopped = True
+            self.ask_to_stop(run)
+
+    def close_client(self):
+        if run := self.run:
+            run.was_stopped = True
+            run.client_was_closed = True
+            self.world.errand("closer", run.client.close)
+
+    def call(self):
+        """Other threads of the application use its client too."""
+
+        def list_topics():
+            owner.set(run)
+            try:
+                run.client.list_topics()
+            except ClosedError:
+                pass
+            except RpcError as error:
+                require(not self.world.is_calm, f"a call raised {error!r}")
+
+        if run := self.run:
+            for _ in range(2):
+                self.world.errand("caller", list_topics)
+
+    def is_explained(self, run, error):
+        """Whether something has happened that may end a running subscription with this error."""
+        if isinstance(error, SubscriptionReplacedError):
+            # The SDK assumes a takeover if an ACK is rejected while a fork hides the stream's status.
+            return run.was_replaced or (self.world.has_forked and not self.world.is_calm)
+        return False
+
+    def explains_failed_start(self, run, error):
+        if isinstance(error, ClosedError):
+            return run.client_was_closed
+        return self.is_explained(run, error) or (isinstance(error, RpcError) and not self.world.is_calm)
