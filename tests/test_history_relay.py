@@ -105,6 +105,17 @@ def test_a_backlog_is_read_by_the_page(service, client, thief, max_queued):
     assert service.calls("History") < 20
 
 
+def test_messages_that_are_queued_at_the_fork_come_once(service, client, thief):
+    said = service.backlog(3)
+    sub = client.subscribe("ops")
+    first = take(sub, 1)
+    until(lambda: sub.stats().queued == 2)
+    thief.steal(said[-1] + 1)
+    said += service.say(2)
+    until(lambda: sub.stats().queued >= 4)
+    assert sequences(first + take(sub, 4)) == said
+
+
 def test_no_message_is_handed_out_before_the_stream_has_passed_it(service, client, thief):
     """The server would refuse its ACK."""
     said = service.backlog(4)
@@ -175,9 +186,9 @@ def test_a_cursor_from_before_a_restore_is_no_start(service, client, thief, stol
 
 
 def test_a_restore_that_only_history_shows_ends_the_stream(fake, thief):
-    """The reader still has old frames to follow, and their sequences now belong to other messages."""
+    """It comes between two pages. Going on would pass the new messages that have the first page's sequences."""
     said = fake.backlog(30)
-    thief.steal(said[1])
+    thief.steal(*said[1:20])
     sub = fake.client().subscribe("ops", max_queued=1, reconnect=QUICK)
     take(sub, 2)
     until(lambda: is_full(sub))
