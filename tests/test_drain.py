@@ -5,7 +5,7 @@ import pytest
 from laichat_client import ALL_TOPICS, Backoff, UnavailableError
 from laichat_client._process.clock import monotonic
 
-from .support.waiting import QUICK, sequences, take, until
+from .support.waiting import QUICK, in_thread, sequences, take, until
 
 
 def test_drain_ends_at_the_head_that_it_found(service, client):
@@ -112,3 +112,18 @@ def test_an_hour_that_the_application_takes_does_not_look_like_a_stall(service, 
         deliveries = sub.drain(idle=0.3)
         first = [next(deliveries) for _ in range(taken)]
     assert sequences([*first, *deliveries]) == said
+
+
+@pytest.mark.parametrize("way", [lambda sub: [sub.get()], lambda sub: next(sub.batches(1))], ids=["get", "batches"])
+def test_a_drain_that_waits_does_not_use_up_another_threads_wake_up(service, client, monkeypatch, way):
+    monkeypatch.setattr("laichat_client._subscription.drain._CHECK_INTERVAL", 60)
+    service.say()  # It precedes the cursor, so the drain waits for the stream to be quiet for long enough.
+    sub = client.subscribe_many(["ops", dev := service.add_topic("dev")])
+    draining = in_thread(list, sub.drain(idle=60))
+    until(lambda: sub._engine.inbox._sleepers == 1)
+    taking = in_thread(way, sub)
+    until(lambda: sub._engine.inbox._sleepers == 2)
+    said = service.say(topic=dev)
+    assert sequences(taking.result(10)) == said
+    sub.stop()
+    assert draining.result(10) == []

@@ -62,7 +62,7 @@ def _deliveries(engine: Engine, heads: dict[Feed, int], idle: float) -> Iterator
                 return
             ready = _with_frames(goals)
             if not ready:
-                engine.inbox.wait(monotonic() + _CHECK_INTERVAL)
+                engine.inbox.wait_as_chooser(monotonic() + _CHECK_INTERVAL)
         if ready:
             yield from _take_rounds(engine, ready)
             now = monotonic()

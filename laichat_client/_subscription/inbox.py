@@ -53,6 +53,7 @@ class Inbox(queue.Queue[Any]):
         self._held: set[Feed] = set()
         self._put_back: deque[Delivery] = deque()
         self._sleepers = 0
+        self._choosers = 0  # The waiting consumers that may not want the next frame.
         self._streak = 0
 
     def add(self, feeds: list[Feed]) -> None:
@@ -109,7 +110,8 @@ class Inbox(queue.Queue[Any]):
                 self.queue.append(feed)
                 self._listed.add(feed)
             if self._sleepers:
-                self.not_empty.notify(len(feed.frames))
+                # A chooser may use up a wake-up and leave the frame, so wake that many more.
+                self.not_empty.notify(len(feed.frames) + self._choosers)
 
     # The consumers' side
 
@@ -183,6 +185,14 @@ class Inbox(queue.Queue[Any]):
         if monotonic() - began < _BURST_GAP:
             self._streak += streak
         return True
+
+    def wait_as_chooser(self, deadline: float) -> None:
+        """Like ``wait``, for a consumer that takes only some frames, as ``drain`` does."""
+        self._choosers += 1
+        try:
+            self.wait(deadline)
+        finally:
+            self._choosers -= 1
 
     # Holding back. The lock must be held for these.
 

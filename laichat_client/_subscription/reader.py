@@ -36,6 +36,12 @@ class Reader:
         self._backfill = Backfill(driver, feed)
 
     def run(self) -> None:
+        try:
+            self._read_streams()
+        finally:
+            turns.of_this_process().forget(self.feed)
+
+    def _read_streams(self) -> None:
         driver = self._driver
         while command := driver.next_open(self.feed):
             try:

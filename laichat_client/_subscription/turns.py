@@ -31,12 +31,17 @@ class Turns:
         if not self._next_in_line.acquire(timeout=_LONGEST_WAIT):
             return
         try:
-            while self.holder and monotonic() < min(self.holder.frame_at + _QUIET, self._ends_at):
+            while (holder := self.holder) and monotonic() < min(holder.frame_at + _QUIET, self._ends_at):
                 time.sleep(_QUIET)
             self.holder = feed
             self._ends_at = monotonic() + _TURN
         finally:
             self._next_in_line.release()
+
+    def forget(self, feed: Feed) -> None:
+        """Call when a topic's reader ends. As the holder, it would keep its whole subscription in memory."""
+        if self.holder is feed:
+            self.holder = None
 
 
 _by_process: dict[int, Turns] = {}  # A forked child must not inherit a lock that is held.
