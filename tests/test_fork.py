@@ -10,7 +10,7 @@ from laichat_client._process.fork import Gate
 from .support.waiting import in_thread, until
 from .test_processes import FORK, GEVENT, QUIET_FORK, needs_a_child_that_connects, script
 
-pytestmark = needs_a_child_that_connects
+pytestmark = [pytest.mark.posix, needs_a_child_that_connects]
 
 CONSUME = """
 sub = client.subscribe("ops")
@@ -295,6 +295,55 @@ call.join()
 """
     with forking(service, source, before=AT_THE_FORK) as child:
         assert child.succeed(20) == "waiting\n"
+
+
+BEGIN_DURING_A_FORK = {
+    "a subscription": ("pass", "subs.append(client.subscribe('dev'))"),
+    "a topic that ALL_TOPICS finds": ("subs.append(client.subscribe_many(ALL_TOPICS))", "pass"),
+}
+
+
+@pytest.mark.parametrize("name", BEGIN_DURING_A_FORK)
+def test_a_stream_that_is_to_begin_during_a_fork_waits_until_it_is_over(service, name):
+    """A stream that opened now would miss the pause. The fork would wait for its reader, and then cut it off."""
+    before, during = BEGIN_DURING_A_FORK[name]
+    source = f"""
+from laichat_client._process import fork
+from laichat_client._subscription import engine
+engine._NEW_TOPIC_INTERVAL = 0.01
+fork._LONGEST_STEP = 60
+subs = []
+client.list_topics()
+{before}
+def begin():
+    {during}
+subscriber = threading.Thread(target=begin)
+def new_feeds():
+    engines = [owner for owner in fork.running() if owner is not slow]
+    return [feed for owner in engines for feed in owner.driver.feeds if feed.topic.slug == "dev"]
+class SlowToPause:
+    def pause_for_fork(self, deadline):
+        print("pausing")
+        input()
+        subscriber.start()
+        while not new_feeds(): time.sleep(0.005)
+        time.sleep(0.2)  # Time enough for a stream to open, if nothing holds it back.
+    def do_nothing(self):
+        pass
+    prepare_for_fork = resume_after_fork = disown = do_nothing
+fork.add_stream_owner(slow := SlowToPause())
+forked(lambda: os._exit(0))
+subscriber.join()
+(feed,) = new_feeds()
+while not feed.machine.probes.head_asked: time.sleep(0.005)
+client.post_message("dev", "afterwards")
+print(subs[0].get(10).message.content, feed.stats().generation)
+"""
+    with forking(service, source) as child:
+        child.line()
+        service.add_topic("dev")
+        child.tell()
+        assert child.succeed(20) == "afterwards 1\n"
 
 
 def test_a_call_in_flight_is_answered_before_a_fork_and_not_sent_again(service):

@@ -4,7 +4,6 @@ On Linux these tests simulate that. They have not been run on a Mac.
 """
 
 import json
-import os
 import sys
 
 import pytest
@@ -13,7 +12,7 @@ from .support.waiting import in_thread, until
 from .test_fork import CONSUME, say_until
 from .test_processes import FORK, QUIET_FORK, script
 
-pytestmark = pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+pytestmark = pytest.mark.posix
 
 NO_CHOICE = """
 import os

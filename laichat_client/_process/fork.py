@@ -122,6 +122,7 @@ class _Fork:
     def __init__(self) -> None:
         self.thread = threading.get_ident()
         self.is_prepared = False
+        self.is_over = False
 
     def prepare(self) -> None:
         if self.is_prepared:
@@ -164,6 +165,12 @@ def remove_stream_owner(owner: StreamOwner) -> None:
 def running() -> list[StreamOwner]:
     """Return this process's subscriptions."""
     return [owner for owner, pid in _stream_owners.copy().items() if pid == os.getpid()]
+
+
+def is_under_way() -> bool:
+    """Whether a fork has begun. If so, every subscription that is in ``running()`` now will be resumed after it."""
+    current = _forks.get("current")
+    return current is not None and not current.is_over
 
 
 def _wait_until(done: Callable[[], object]) -> None:
@@ -215,6 +222,7 @@ def _after_in_parent() -> None:
     gate.open()
     current = _forks.get("current")
     if current is not None and current.thread == threading.get_ident():
+        current.is_over = True  # First, or a subscription that begins after the listing would wait for ever.
         for owner in running():
             owner.resume_after_fork()
         _forks.clear()

@@ -31,6 +31,7 @@ from .._process.signals import Condition
 from .._transport.connection import Connection
 from .._transport.transport import Transport
 from ..errors import ChatError, ClosedError
+from .ending import Ending
 from .events import Acknowledge, Cancel, Command, Event, Fail, Log, Notice, Open, Probe
 from .feed import Feed
 from .inbox import Inbox
@@ -54,14 +55,8 @@ class Driver:
         self.changed = Condition(self.lock)
         """Notified after every event, for all that wait for something other than a frame."""
         self.threads: set[threading.Thread] = set()
-
-        self.stopped = False
-        self.failure: BaseException | None = None
-        """The first terminal failure, also if it came after a stop."""
-        self.stopped_by_failure = False
-        """Whether that failure came before any stop. An agent raises it then, even if a stop follows."""
-        self.stop_requested = False
-        """Whether the application has stopped or closed it. That ends a loop quietly, whatever has failed."""
+        self.ending: Ending | None = None
+        """``None`` while it runs. It is set once."""
 
         self._work = Condition(self.lock)
         self._notices: deque[tuple[Feed, Notice]] = deque()
@@ -98,28 +93,32 @@ class Driver:
         """Whether a cancelled stream's connection has yet to be closed."""
         return self._cancelling > 0
 
+    @property
+    def stopped(self) -> bool:
+        """Whether a stop or a failure has ended it. To learn which, read ``ending`` instead."""
+        return self.ending is not None
+
     def stop(self, failure: BaseException | None = None) -> None:
         """Hand out nothing more. Open streams stay, so that deliveries in hand can still be acknowledged."""
         with self.lock:
-            if failure is None:
-                self.stop_requested = True
-            elif self.failure is None:
-                self.failure = failure
-                self.stopped_by_failure = not self.stopped
             was_stopped = self.stopped
-            self.stopped = True
+            self.ending = self.ending or Ending(failure)
             self.inbox.shut()
             if not was_stopped:
                 self.post(self.feeds, Notice.STOP)
             self.changed.notify_all()
 
     def require_running(self) -> None:
+        """Interrupt one of the SDK's own calls. It raises ``ClosedError`` after a failure too, so that nothing retries.
+
+        Do not let that error reach the application, for which it means a stop.
+        """
         if self.stopped:
-            raise ClosedError("the subscription is stopped; subscribe again for more")
+            raise ClosedError("the subscription has ended")
 
     def disown(self) -> None:
         """Stop in a forked child, where a thread that is gone may hold the lock."""
-        self.stopped = True
+        self.ending = self.ending or Ending()
         self._disowned = True
         self.inbox.disown()
 

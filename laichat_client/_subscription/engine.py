@@ -69,9 +69,8 @@ class Engine:
     def _wait_until_ready(self, feed: Feed, deadline: float) -> None:
         if not self._wait_until(lambda: feed.ledger.generation or self.driver.stopped, deadline):
             raise copy.copy(feed.machine.last_error or feed.machine.not_ready())
-        if not feed.ledger.generation:
-            self.raise_failure()
-            raise ClosedError("the client was closed, or the subscription stopped, while it was subscribing")
+        if not feed.ledger.generation and (ending := self.driver.ending):
+            raise ending.error("the client was closed, or the subscription stopped, while it was subscribing")
 
     def _wait_until_settled(self, feed: Feed, deadline: float) -> None:
         """A message that is posted next should be beyond the head that probes start from."""
@@ -93,7 +92,8 @@ class Engine:
                 return []
             self.inbox.add(feeds)
             self._start_readers(feeds)
-            self.driver.post(feeds, Notice.TICK)
+            # A fork pauses only the topics that it finds. These must wait for its end too, which it tells all topics.
+            self.driver.post(feeds, Notice.FORK_BEGINS if fork.is_under_way() else Notice.TICK)
         return feeds
 
     def _new_feed(self, topic: Topic, position: int | None, timeout: float | None) -> Feed:
@@ -154,7 +154,7 @@ class Engine:
     # Taking and marking
 
     def get(self, timeout: float | None) -> Delivery | None:
-        """Return the next delivery, or ``None`` after the timeout or a stop."""
+        """Return the next delivery, or ``None`` after the timeout or a stop. Raise a failure."""
         deadline = None if timeout is None else monotonic() + timeout
         while True:
             try:
@@ -188,15 +188,9 @@ class Engine:
             except BaseException as error:
                 driver.stop(error)
                 raise
-        if not driver.stop_requested:
-            self.raise_failure()
-        return not driver.stopped
-
-    def raise_failure(self) -> None:
-        failure = self.driver.failure
-        if failure is not None:
-            # Raising one object again and again would grow its traceback.
-            raise copy.copy(failure) if isinstance(failure, ChatError) else failure
+        if ending := driver.ending:
+            ending.raise_failure()
+        return ending is None
 
     def mark(self, delivery: Delivery) -> bool:
         """Return whether the mark counted. The lock must be held."""

@@ -71,6 +71,9 @@ class Flush:
             return DeadlineExceededError(f"the server has not confirmed {subject} in time{cause}")
         if not feed.ended:
             return UnavailableError(f"the stream ended before the server confirmed {subject}, which may be replayed")
-        if isinstance(self._driver.failure, ChatError):
-            return copy.copy(self._driver.failure)
+        ending = self._driver.ending
+        # The topic's own failure comes first, since a takeover can follow a stop, or another topic's failure.
+        failure = feed.machine.failure or (ending.failure if ending else None)
+        if isinstance(failure, ChatError):
+            return copy.copy(failure)
         return ClosedError(f"the subscription ended before the server confirmed {subject}")

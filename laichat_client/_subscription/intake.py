@@ -78,8 +78,6 @@ class Intake:
                 self._add_waiting(taken)
             if taken:
                 return taken
-        if engine.driver.stopped_by_failure:
-            engine.raise_failure()
         return []
 
     def _add_waiting(self, taken: list[tuple[Delivery, float]]) -> None:
@@ -121,6 +119,11 @@ class Intake:
     def is_stopped(self) -> bool:
         """Whether ``stop``, a terminal failure or a closed client has ended it. It takes no lock."""
         return self._engine.driver.stopped
+
+    def failure(self) -> BaseException | None:
+        """Return the terminal failure that ended it, if one came before any stop. It takes no lock."""
+        ending = self._engine.driver.ending
+        return ending.failure if ending else None
 
     def close(self, hurry: bool) -> None:
         """Stop, flush the marks and end the threads. With ``hurry``, the flush gets only a moment."""

@@ -119,6 +119,8 @@ class Machine:
         self.acks = Acks(ledger, rules.timeout)
         self.probes = Probes(ledger, rules.probe_interval, rules.timeout)
         self.last_error: ChatError | None = None
+        self.failure: ChatError | None = None
+        """The error that has ended this topic, if one has."""
         self.quiet_since = 0.0
         """The time of the last frame, or a later one before which silence proves nothing."""
 
@@ -326,6 +328,7 @@ class Machine:
             return
         self.last_error = error
         if not transient:
+            self.failure = error
             self._end()
             self._commands.append(Fail(error))
             return

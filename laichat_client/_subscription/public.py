@@ -36,8 +36,8 @@ class _Deliveries:
         Raises ``ClosedError`` after ``stop`` or ``close``, and a terminal failure at once.
         """
         delivery = self._engine.get(None if timeout is None else checks.seconds("timeout", timeout))
-        if delivery is None:
-            self._engine.driver.require_running()
+        if delivery is None and (ending := self._engine.driver.ending):
+            raise ending.error()
         return delivery
 
     def batches(self, size: int, max_wait: float = 1.0) -> Iterator[list[Delivery]]:
@@ -115,7 +115,7 @@ class Subscription(_Deliveries):
     """The deliveries of one topic, at least once each. Get one from ``Client.subscribe``.
 
     Any thread may call any method. Iterating blocks for the next delivery, ends after ``stop`` or
-    ``close``, and raises a terminal failure at once.
+    ``close``, and raises a terminal failure at once. Whichever of those comes first counts.
     """
 
     def stats(self) -> SubscriptionStats:
