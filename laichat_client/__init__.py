@@ -12,6 +12,7 @@ from ._subscription import (
     SubscriptionGroup,
     SubscriptionStats,
 )
+from ._texts.joining import whole_texts
 from ._transport.auth import FileToken, StaticToken, TokenProvider
 from ._transport.backoff import Backoff
 from ._transport.checks import FilePath, MessageLike, ParticipantLike, TopicLike
@@ -87,6 +88,7 @@ __all__ = [
     "UnauthenticatedError",
     "UnavailableError",
     "UnimplementedError",
+    "whole_texts",
 ]
 
 # Reprs, tracebacks and pickles then show the name under which users import a class, and not its private module.
@@ -94,3 +96,4 @@ for _export in map(globals().get, __all__):
     if isinstance(_export, type) and _export.__module__.startswith(f"{__name__}._"):
         _export.__module__ = __name__
 del _export
+whole_texts.__module__ = __name__

@@ -5,7 +5,8 @@ import unicodedata
 import pytest
 
 from laichat_client import Agent, Backoff
-from laichat_client._agent import directory, mentions
+from laichat_client._agent import directory
+from laichat_client._texts import mentions
 
 from .support.waiting import until
 

@@ -19,7 +19,7 @@ from laichat_client import (
     UnavailableError,
 )
 from laichat_client._calls import participants
-from laichat_client._calls.service import reply_key
+from laichat_client._calls.keys import reply_key
 from laichat_client._proto import chat_pb2 as pb
 
 from .support.services import FakeService

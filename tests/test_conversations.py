@@ -18,9 +18,8 @@ from laichat_client import (
     ReplyDepthError,
     UnavailableError,
 )
-from laichat_client._calls.asking import task_step
 from laichat_client._calls.following import Follower
-from laichat_client._calls.service import reply_key
+from laichat_client._calls.keys import reply_key, task_step
 
 from .support.link import Link
 from .support.waiting import in_thread, take, until

@@ -227,7 +227,7 @@ def test_the_fake_shows_its_public_name_and_types():
     assert repr(FakeChatServer) == "<class 'laichat_client.testing.FakeChatServer'>"
     methods = [method for name, method in vars(FakeChatServer).items() if name == "__init__" or name[0] != "_"]
     assert len(methods) > 15
-    for method in methods:
+    for method in filter(inspect.isfunction, methods):
         assert typing.get_type_hints(method).keys() == {*inspect.signature(method).parameters, "return"} - {"self"}
 
 

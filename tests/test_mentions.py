@@ -3,7 +3,7 @@
 import pytest
 
 from laichat_client import Agent
-from laichat_client._agent import mentions
+from laichat_client._texts import mentions
 from laichat_client.testing import FakeChatServer
 
 

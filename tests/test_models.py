@@ -23,7 +23,7 @@ from laichat_client import (
     Topic,
     UnavailableError,
 )
-from laichat_client._calls.service import reply_key
+from laichat_client._calls.keys import reply_key
 from laichat_client._proto import chat_pb2 as pb
 
 # Users have stored data of these shapes. Add cases; never change one.

@@ -16,6 +16,7 @@ EXPORTS = """
     MessageTooLargeError NotFoundError Participant ParticipantLike PermissionDeniedError Position PostResult
     ReplyDepthError ResourceExhaustedError RpcError StaticToken Subscription SubscriptionGroup SubscriptionReplacedError
     SubscriptionStats TokenError TokenProvider Topic TopicLike UnauthenticatedError UnavailableError UnimplementedError
+    whole_texts
 """
 PACKAGE = ROOT / "laichat_client"
 
@@ -23,7 +24,7 @@ PACKAGE = ROOT / "laichat_client"
 def test_the_exported_names_are_these():
     assert laichat_client.__all__ == EXPORTS.split()
     assert set(laichat_client.__all__) <= set(dir(laichat_client))
-    assert laichat_client.testing.__all__ == ["FakeChatServer"]
+    assert laichat_client.testing.__all__ == ["AsyncWaits", "FakeChatServer"]
 
 
 def test_the_core_imports_neither_the_command_line_nor_the_fake():

@@ -7,13 +7,13 @@ import pytest
 
 import laichat_client
 from laichat_client import Agent, Client
-from laichat_client.testing import FakeChatServer
+from laichat_client.testing import AsyncWaits, FakeChatServer
 
 from .support.waiting import ROOT, Child, clean_environment
 
-CLASSES = [FakeChatServer, *filter(inspect.isclass, map(vars(laichat_client).get, laichat_client.__all__))]
+CLASSES = [AsyncWaits, FakeChatServer, *filter(inspect.isclass, map(vars(laichat_client).get, laichat_client.__all__))]
 # Users are given these, and never make one.
-HANDED_OUT = {"AsyncCalls", "Delivery", "Subscription", "SubscriptionGroup"}
+HANDED_OUT = {"AsyncCalls", "AsyncWaits", "Delivery", "Subscription", "SubscriptionGroup"}
 
 
 def public_functions():

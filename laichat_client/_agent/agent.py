@@ -14,6 +14,7 @@ from .._process.event_loop import ApplicationLoop, HandlerLoop, is_cancelled_by_
 from .._process.signals import SIGNAL_CHECK_INTERVAL
 from .._process.threads import in_thread
 from .._subscription import ALL_TOPICS, AllTopics, Delivery, Position, SubscriptionOptions, SubscriptionStats
+from .._texts import commands
 from .._transport import checks
 from .._transport.backoff import Backoff, require_backoff
 from .._transport.checks import NOT_GIVEN, TopicLike
@@ -28,6 +29,8 @@ log = logging.getLogger("laichat_client.agent")
 
 Hook = TypeVar("Hook", bound=Callable[[Delivery], AbstractContextManager[Any]])
 Handler = TypeVar("Handler", bound=Callable[[Delivery], object])
+AnyHandler = TypeVar("AnyHandler", bound=Callable[..., object])
+CommandHandler = TypeVar("CommandHandler", bound=Callable[[Delivery, str], object])
 ErrorHandler = TypeVar("ErrorHandler", bound=Callable[[Delivery, Exception], object])
 
 _RETRY = Backoff(initial=0.5, maximum=10.0)
@@ -38,7 +41,8 @@ class Agent:
 
     The first matching handler runs, on a worker thread, or on an event loop if it is
     ``async``. Messages that match none are marked too, and the agent's own reach none. A replay after
-    a reconnect starts no second run.
+    a reconnect starts no second run. Another agent's long text reaches a handler once and whole, and its
+    progress notes reach none.
 
     :param topics: The topics to follow, or ``ALL_TOPICS``.
     :param workers: How many handlers may run at once. Messages of one conversation keep their
@@ -113,6 +117,7 @@ class Agent:
         pattern: str | re.Pattern[str] | None = None,
         *,
         topic: TopicLike | None = None,
+        to_me: bool = False,
         mentioned: bool = False,
         reply_to_me: bool = False,
         include_agents: bool = False,
@@ -126,16 +131,41 @@ class Agent:
 
         :param pattern: A regular expression that ``re.search`` finds in the content.
         :param topic: One of the agent's topics.
+        :param to_me: The message mentions the agent, or replies to it.
         :param mentioned: The content has ``@`` and the agent's id, display name or an alias.
-        :param reply_to_me: The message's parent is the agent's own.
+        :param reply_to_me: The message's parent is the agent's own. With ``mentioned``, both must hold;
+            for either one, use ``to_me``.
         :param include_agents: Take other agents' messages too.
         :param when: A plain function of the delivery. It runs last, and is retried like a handler.
         :param max_age: The message was at most this many seconds old when it arrived.
         :param skip_answered: Mark a replayed message without running the handler, if the agent has
-            replied to it. Only for a handler whose one reply is its last act.
+            replied to it. Only for a handler whose one reply is its last act. Progress notes do not count.
         """
-        filters = {"mentioned": mentioned, "reply_to_me": reply_to_me, "include_agents": include_agents}
-        return self._register(Kind.MESSAGE, pattern, topic, when, max_age, skip_answered, **filters)
+        filters = {"to_me": to_me, "mentioned": mentioned, "reply_to_me": reply_to_me, "include_agents": include_agents}
+        return self._register(Kind.MESSAGE, pattern, topic, when, max_age, skip_answered, filters)
+
+    def on_command(
+        self,
+        name: str,
+        *,
+        topic: TopicLike | None = None,
+        to_me: bool = False,
+        mentioned: bool = False,
+        reply_to_me: bool = False,
+        include_agents: bool = False,
+        when: Callable[[Delivery], object] | None = None,
+        max_age: float | None = None,
+        skip_answered: bool = False,
+    ) -> Callable[[CommandHandler], CommandHandler]:
+        """Decorate a function that gets ``(delivery, argument)`` for a command. The filters are ``on_message``'s.
+
+        With the name ``"deploy"``, an agent called helper takes ``/deploy x``, ``/Deploy@helper x`` and
+        ``@helper /deploy x``. It does not take ``/deploy@other``, ``/deployed``, or a command later in the text.
+        The argument is the rest of the text without the spaces around it, and may be empty.
+        """
+        filters = {"to_me": to_me, "mentioned": mentioned, "reply_to_me": reply_to_me, "include_agents": include_agents}
+        command = commands.check_name(name)
+        return self._register(Kind.MESSAGE, None, topic, when, max_age, skip_answered, filters, command)
 
     def on_delegation(
         self,
@@ -147,7 +177,7 @@ class Agent:
         skip_answered: bool = False,
     ) -> Callable[[Handler], Handler]:
         """Decorate a handler for tasks that are delegated to this agent. A delegation is not an approval."""
-        return self._register(Kind.DELEGATION, pattern, topic, when, max_age, skip_answered)
+        return self._register(Kind.DELEGATION, pattern, topic, when, max_age, skip_answered, {})
 
     def on_delegation_reply(
         self,
@@ -159,7 +189,7 @@ class Agent:
         skip_answered: bool = False,
     ) -> Callable[[Handler], Handler]:
         """Decorate a handler for the target's direct answers to this agent's delegations."""
-        return self._register(Kind.DELEGATION_REPLY, pattern, topic, when, max_age, skip_answered)
+        return self._register(Kind.DELEGATION_REPLY, pattern, topic, when, max_age, skip_answered, {})
 
     def on_error(self, handler: ErrorHandler) -> ErrorHandler:
         """Decorate the function that gets ``(delivery, error)`` when the attempts are used up.
@@ -311,8 +341,9 @@ class Agent:
         when: Callable[[Delivery], object] | None,
         max_age: float | None,
         skip_answered: bool,
-        **filters: bool,
-    ) -> Callable[[Handler], Handler]:
+        filters: dict[str, bool],
+        command: str | None = None,
+    ) -> Callable[[AnyHandler], AnyHandler]:
         compiled = compile_pattern(pattern)
         name = None if topic is None else self._followed_name(topic)
         if when is not None:
@@ -322,9 +353,9 @@ class Agent:
         for keyword, value in {"skip_answered": skip_answered, **filters}.items():
             checks.flag(keyword, value)
 
-        def register(handler: Handler) -> Handler:
-            check_handler("the handler", handler, "delivery")
-            self._handlers.add(Route(handler, kind, name, compiled, when, max_age, skip_answered, **filters))
+        def register(handler: AnyHandler) -> AnyHandler:
+            check_handler("the handler", handler, "delivery" if command is None else "delivery, argument")
+            self._handlers.add(Route(handler, kind, name, compiled, when, max_age, skip_answered, command, **filters))
             return handler
 
         return register

@@ -5,7 +5,8 @@ from __future__ import annotations
 import logging
 import threading
 
-from .._calls.service import Service
+from .._calls import texts
+from .._calls.service import UNCLEAR_FROM_DEPTH, Service
 from .._process.clock import monotonic
 from .._transport.checks import MAX_SEQUENCE
 from .._transport.scope import Scope
@@ -39,6 +40,8 @@ class Answers:
 
     def has_answer(self, message: Message, generation: int, scope: Scope) -> bool:
         """In doubt it is ``False``, since running a handler twice is better than losing a question."""
+        if message.reply_depth >= UNCLEAR_FROM_DEPTH:
+            return False
         with self._lock:
             walk = self._walks.get(message.topic_id)
             if walk is None or walk.generation < generation:  # Another process may have answered between two streams.
@@ -52,10 +55,13 @@ class Answers:
     def _read(self, walk: _Walk, message: Message, scope: Scope) -> None:
         scope.check()  # The agent may have stopped while this worker waited for the lock.
         before = min(walk.read_after + 1, MAX_SEQUENCE)
+        joiner = texts.joiner(self._service, lambda: scope)
         try:
             for later in self._service.history(message.topic_id, lambda: scope, after=message.sequence, before=before):
-                if later.author_id == self._own_id and later.reply_to_message_id and not later.delegation:
-                    walk.answered.add(later.reply_to_message_id)
+                if later.author_id == self._own_id and not later.delegation:
+                    text = joiner.add(later)
+                    if text and text.reply_to_message_id:
+                        walk.answered.add(text.reply_to_message_id)
         except ClosedError:
             raise
         except ChatError as error:

@@ -9,12 +9,13 @@ import time
 from collections import OrderedDict
 from typing import NamedTuple
 
-from .._calls.service import Service
+from .._calls import texts
+from .._calls.service import Service, names_of
 from .._process.clock import monotonic
+from .._texts import commands, mentions
 from .._transport.scope import Interrupt, Scope
 from ..errors import ChatError, ConfigError, NotFoundError
 from ..models import Message
-from . import mentions
 
 log = logging.getLogger("laichat_client.agent")
 
@@ -51,8 +52,7 @@ class Directory:
     @property
     def name(self) -> str:
         """A name by which people can mention the agent, or an empty string if its profile has none."""
-        me = self._me
-        return next(filter(str.strip, [me.agent_id, me.display_name, *me.aliases.values()]), "")
+        return next(filter(str.strip, names_of(self._me)), "")
 
     def require_name(self) -> None:
         """Without a name the agent would recognise no mention, and would acknowledge each one unanswered."""
@@ -73,14 +73,24 @@ class Directory:
             return False
         if mentions.mentions(text, [self._me.agent_id]):  # The one name that never changes.
             return True
+        names = self._names_since(arrived_at)
+        self.require_name()  # The name may have been erased since the start, or the handler added since.
+        return mentions.mentions(text, names)
+
+    def command_for_me(self, message: Message, arrived_at: float) -> commands.Command | None:
+        text = message.content
+        command = commands.parse(text, self._names_since(arrived_at) if commands.may_be_addressed(text) else [])
+        return command if command and command.is_for_me else None
+
+    def _names_since(self, arrived_at: float) -> list[str]:
+        """Return the agent's names as they were after a message arrived."""
         began = monotonic()
         with self._names_lock:
             # A cache that merely expired would miss a message sent right after a rename. Names that
             # were read after a message arrived are right for it, and for all that arrived with it.
             if self._names_read_at <= arrived_at:
                 self._read_names(began)
-        self.require_name()  # The name may have been erased since the start, or the handler added since.
-        return mentions.mentions(text, [self._me.display_name, *self._me.aliases.values()])
+        return names_of(self._me)
 
     def _read_names(self, wanted_since: float) -> None:
         if self._names_failure and self._names_failed_at > wanted_since:
@@ -107,6 +117,10 @@ class Directory:
     def fetch(self, message_id: str) -> Message:
         """Ask the service for a message. A stop interrupts the call."""
         return self._service.get_message(message_id, self._scope())
+
+    def whole_text(self, message: Message) -> Message:
+        """Return the text that a last part finishes, and any other message as it is."""
+        return texts.joiner(self._service, self._scope).add(message) or message
 
     def own_parent(self, message: Message) -> Parent | None:
         """Return the message's parent, if the agent wrote it."""

@@ -90,10 +90,10 @@ class FailureJudge:
         key: Hashable
         if job.record.last_error is not None:
             key = "on_error"
-        elif job.record.route is None:
+        elif job.record.match is None:
             key = "filters and hooks"
         else:
-            key = id(job.record.route.handler)  # A callable object need not be hashable.
+            key = id(job.record.match.route.handler)  # A callable object need not be hashable.
         return self._gates.setdefault(key, RetryGate(self._policy.backoff.initial))
 
     def _after_restore(self, job: Job, error: Exception) -> Outcome:

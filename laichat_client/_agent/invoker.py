@@ -15,12 +15,12 @@ from .._process.event_loop import HandlerLoop, HandlerTask, LoopEndedError
 from .._subscription import Delivery, Intake, for_attempt
 from .._transport import checks
 from ..errors import ClosedError
-from ..models import AuthorType
+from ..models import AuthorType, Message
 from .answers import Answers
 from .directory import Directory
 from .failures import PROCESSED, VOID, FailureJudge, FailurePolicy, Outcome
 from .job import Job
-from .routing import Handlers, Kind, Route
+from .routing import Handlers, Kind, Match, Route
 
 
 class Invoker:
@@ -70,24 +70,30 @@ class Invoker:
         return set(tasks)
 
     def _route(self, job: Job, attempt: Attempt) -> None:
-        chosen = job.record.route
-        routes = iter([chosen]) if chosen else self._handlers.candidates(job.latest, self._directory)
-        first = next(routes, None)
+        record = job.record
+        message = record.text or job.delivery.message
+        if record.text is None and self._handlers.hears_agents:  # Only agents post in parts.
+            message = self._directory.whole_text(message)
+            record.text = message
+        chosen = record.match
+        matches = iter([chosen]) if chosen else self._handlers.candidates(job.latest, message, self._directory)
+        first = next(matches, None)
         # Hooks are entered only for a message that a handler may take.
-        if first is None or (first.when is None and self._is_answered(first, job, attempt)):
+        if first is None or (first.route.when is None and self._is_answered(first.route, job, message, attempt)):
             return
-        delivery = for_attempt(job.delivery, attempt)
-        attempt.expect_single_reply(first.skip_answered)
-        self._within_hooks(attempt, delivery, lambda: self._handle(job, attempt, delivery, chain([first], routes)))
+        delivery = for_attempt(job.delivery, attempt, message)
+        attempt.expect_single_reply(first.route.skip_answered, message.id)
+        self._within_hooks(attempt, delivery, lambda: self._handle(job, attempt, delivery, chain([first], matches)))
 
-    def _handle(self, job: Job, attempt: Attempt, delivery: Delivery, routes: Iterator[Route]) -> None:
-        is_first_run = job.record.route is None
-        for route in routes:
+    def _handle(self, job: Job, attempt: Attempt, delivery: Delivery, matches: Iterator[Match]) -> None:
+        is_first_run = job.record.match is None
+        for match in matches:
+            route = match.route
             if not is_first_run or route.when is None or checks.decision(route.when(delivery)):
                 break
         else:
             return
-        if self._is_answered(route, job, attempt):
+        if self._is_answered(route, job, delivery.message, attempt):
             return
         # Choosing may have taken a while, and the topic may have a new owner by now.
         if self._intake.is_stopped() or not self._intake.is_pending(job.delivery):
@@ -95,22 +101,22 @@ class Invoker:
             return
         if is_first_run and route.kind is Kind.MESSAGE and delivery.message.author_type is AuthorType.AGENT:
             self._directory.count_exchange(delivery.message)
-        job.record.choose(route)
-        attempt.expect_single_reply(route.skip_answered)
-        self._finish(route.handler(delivery), attempt)
+        job.record.choose(match)
+        attempt.expect_single_reply(route.skip_answered, delivery.message.id)
+        self._finish(route.handler(delivery, *match.arguments), attempt)
 
     def _call_on_error(self, job: Job, attempt: Attempt, error: Exception) -> None:
         on_error = self._handlers.on_error
         assert on_error is not None  # A job passes to it only if there is one.
-        delivery = for_attempt(job.delivery, attempt)
+        delivery = for_attempt(job.delivery, attempt, job.record.text or job.delivery.message)
         self._within_hooks(attempt, delivery, lambda: self._finish(on_error(delivery, error), attempt))
 
-    def _is_answered(self, route: Route, job: Job, attempt: Attempt) -> bool:
+    def _is_answered(self, route: Route, job: Job, message: Message, attempt: Attempt) -> bool:
         latest = job.latest
-        if not route.skip_answered or not latest.delivery.replay or job.record.route:
+        if not route.skip_answered or not latest.delivery.replay or job.record.match:
             return False
         with open_scope(self._service, attempt, None) as scope:
-            return self._answers.has_answer(latest.delivery.message, latest.generation, scope)
+            return self._answers.has_answer(message, latest.generation, scope)
 
     def _within_hooks(self, attempt: Attempt, delivery: Delivery, work: Callable[[], None]) -> None:
         if not self._handlers.hooks:

@@ -5,13 +5,16 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from .._transport.status import AMBIGUOUS_GRACE, ErrorKind, RetryPolicy, classify
-from .routing import Route
+from ..models import Message
+from .routing import Match
 
 _WARNING_INTERVAL = 60.0
 
 
 class JobRecord:
-    route: Route | None = None
+    text: Message | None = None
+    """The message as handlers see it. For a last part it is the whole text, which takes calls to read."""
+    match: Match | None = None
     """The route whose handler has run. A retry goes straight to it, without asking the filters again.
 
     A filter such as a rate limit may say no the second time, and the failed message would be marked as processed.
@@ -28,8 +31,8 @@ class JobRecord:
     _ambiguous_since: float | None = None
     _warn_at = 0.0
 
-    def choose(self, route: Route) -> None:
-        self.route = route
+    def choose(self, match: Match) -> None:
+        self.match = match
 
     def count_failure(self) -> None:
         self.failures += 1

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from types import FunctionType
-from typing import Any
+from typing import Any, NamedTuple
 
 from .._process import event_loop
 from .._process.clock import monotonic
@@ -30,28 +30,39 @@ class Kind(enum.Enum):
 
 @dataclass(eq=False, repr=False)
 class Route:
-    handler: Callable[[Delivery], object]
+    handler: Callable[..., object]
     kind: Kind
     topic: str | None
     pattern: re.Pattern[str] | None
     when: Callable[[Delivery], object] | None
     max_age: float | None
     skip_answered: bool
+    command: str | None
     mentioned: bool = False
     reply_to_me: bool = False
+    to_me: bool = False
     include_agents: bool = True
 
     @property
     def routes_by_name(self) -> bool:
         """Whether a filter looks for the agent's name in the text. An agent without a name then refuses to start."""
-        return self.mentioned
+        return self.mentioned or self.to_me
 
     def shadows(self, later: Route) -> bool:
         """Whether this route has the same filters as a later one, and so takes all its messages."""
         return self._filters() == later._filters() and (self.when is None or _is_same_function(self.when, later.when))
 
     def _filters(self) -> tuple[object, ...]:
-        return self.kind, self.topic, self.pattern, self.max_age, self.mentioned, self.reply_to_me, self.include_agents
+        addressing = self.mentioned, self.reply_to_me, self.to_me, self.include_agents
+        return self.kind, self.topic, self.pattern, self.command, self.max_age, *addressing
+
+
+class Match(NamedTuple):
+    """A route whose filters a message has passed."""
+
+    route: Route
+    arguments: tuple[str, ...]
+    """What the handler gets after the delivery: a command's argument, or nothing."""
 
 
 class Handlers:
@@ -61,6 +72,8 @@ class Handlers:
         self.on_error: Callable[[Delivery, Exception], object] | None = None
         self.needs_parents = False
         """Whether some filter asks who wrote a message's parent."""
+        self.hears_agents = False
+        """Whether some handler takes other agents' messages that are not tasks."""
         self._warned_of_clock = False
 
     def add(self, route: Route) -> None:
@@ -74,8 +87,8 @@ class Handlers:
                 )
                 break
         self.routes.append(route)
-        hears_agents = route.include_agents and route.kind is not Kind.DELEGATION
-        self.needs_parents |= route.reply_to_me or hears_agents
+        self.hears_agents |= route.include_agents and route.kind is not Kind.DELEGATION
+        self.needs_parents |= route.reply_to_me or route.to_me or self.hears_agents
 
     def set_on_error(self, handler: Callable[[Delivery, Exception], object]) -> None:
         if self.on_error is not None:
@@ -85,22 +98,27 @@ class Handlers:
     def add_hook(self, hook: Callable[[Delivery], AbstractContextManager[object]]) -> None:
         self.hooks.append(hook)
 
-    def candidates(self, arrival: Arrival, directory: Directory) -> Iterator[Route]:
-        """Yield the routes whose filters pass, apart from ``when``, in the order of registration."""
-        message = arrival.delivery.message
+    def candidates(self, arrival: Arrival, message: Message, directory: Directory) -> Iterator[Match]:
+        """Yield the routes whose filters pass, apart from ``when``, in the order of registration.
+
+        ``message`` is the arrival's own, or the whole text if that is a last part.
+        """
         author_type = message.author_type
         if author_type is AuthorType.HUMAN:
             directory.person_spoke(message)
         for route in self.routes:
-            if self._passes_filters(route, arrival, directory):
-                if author_type is AuthorType.AGENT and route.kind is Kind.MESSAGE and directory.is_runaway(message):
-                    continue
-                yield route
+            if not self._passes_filters(route, arrival, message, directory):
+                continue
+            if author_type is AuthorType.AGENT and route.kind is Kind.MESSAGE and directory.is_runaway(message):
+                continue
+            if route.command is None:
+                yield Match(route, ())
+            elif (command := directory.command_for_me(message, arrival.taken_at)) and command.name == route.command:
+                yield Match(route, (command.argument,))
 
-    def _passes_filters(self, route: Route, arrival: Arrival, directory: Directory) -> bool:
+    def _passes_filters(self, route: Route, arrival: Arrival, message: Message, directory: Directory) -> bool:
         """Filters that may cost a call come last."""
         delivery = arrival.delivery
-        message = delivery.message
         if not route.include_agents and message.author_type is AuthorType.AGENT:
             return False
         if route.topic and route.topic not in (delivery.topic.id, delivery.topic.slug.lower()):
@@ -115,7 +133,11 @@ class Handlers:
             return False
         if route.mentioned and not directory.is_mentioned(message, arrival.taken_at):
             return False
-        return not route.reply_to_me or directory.own_parent(message) is not None
+        if route.reply_to_me and not directory.own_parent(message):
+            return False
+        return (
+            not route.to_me or directory.is_mentioned(message, arrival.taken_at) or bool(directory.own_parent(message))
+        )
 
     def _is_too_old(self, arrival: Arrival, max_age: float) -> bool:
         age_on_arrival = arrival.delivery.message.age - (monotonic() - arrival.arrived_at)

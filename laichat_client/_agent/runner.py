@@ -22,6 +22,7 @@ from .._process.clock import monotonic
 from .._process.event_loop import HandlerLoop
 from .._process.signals import Condition, reentrant_lock
 from .._subscription import ALL_TOPICS, AllTopics, Delivery, Intake, SubscriptionOptions, SubscriptionStats
+from .._texts import marks
 from .._transport.checks import TopicLike
 from .._transport.scope import FOREVER, Scope
 from ..errors import ChatError, ClosedError, HandlerError
@@ -225,7 +226,7 @@ class Runner:
             message = delivery.message
             if self._handlers.needs_parents:
                 directory.remember(message)
-            if message.author_id == directory.author_id:
+            if message.author_id == directory.author_id or marks.finishes_no_text(message):
                 workers.pass_over(delivery)
                 continue
             key = order_key(delivery, self._settings.order_by, self._settings.workers)

@@ -213,7 +213,7 @@ class Workers:
             now = monotonic()
             if job := self._schedule.start(now):
                 default_step = "reply" if job.record.last_error is None else "error"
-                attempt = Attempt(self._service, self, job.id, default_step)
+                attempt = Attempt(self._service, self, default_step)
                 self._at_work[attempt] = job
                 self._call_spare_thread()  # This thread may have been the spare one, and have watched the retries.
                 return job, attempt

@@ -11,16 +11,19 @@ from .._process.clock import monotonic
 from .._transport import checks
 from .._transport.scope import Scope, sleep_until
 from ..errors import NotFoundError
-from ..models import Message
+from ..models import AuthorType, Message
+from . import posting
 from .attempt import REPLY_SPARE, Attempt
+from .keys import task_step
 from .outage_meter import OutageMeter
 from .replies import Waiter, When, next_poll_at
-from .service import Service, reply_key
+from .service import Service
 
 log = logging.getLogger("laichat_client.client")
 
 _ROSTER_WAIT = 10.0
 _ROOM_FOR_TASK_AND_ANSWER = 2
+_ROOM_FOR_PARTS_TOO = 3
 
 
 class Task(NamedTuple):
@@ -29,11 +32,6 @@ class Task(NamedTuple):
     target_uuid: str
     step: str
     text: str
-
-
-def task_step(step: str, target_uuid: str) -> str:
-    """The step of a task that ``ask`` posts. Its key is stored on servers, so this must never change."""
-    return f"{step}:{target_uuid}"
 
 
 def plan(service: Service, message: Message, texts: Mapping[Any, str], step: str, scope: Scope) -> list[Task]:
@@ -93,20 +91,17 @@ def _resolve(service: Service, names: list[str], topic_id: str, scope: Scope) ->
 
 
 def _post(service: Service, message: Message, tasks: list[Task], scope: Scope) -> list[Message]:
-    parent_id = service.parent_for_reply(message, _ROOM_FOR_TASK_AND_ANSWER, _renewed(service, scope))
+    # Only the tasks for a person's message can move up the chain. Others are posted even if an answer cannot be long.
+    room = _ROOM_FOR_PARTS_TOO if message.author_type is AuthorType.HUMAN else _ROOM_FOR_TASK_AND_ANSWER
+    parent_id = posting.parent_for_reply(service, message, room, _renewed(service, scope))
     posted = []
     for task in tasks:
         scope.check()  # An agent that is stopping could not wait for the answer.
-        result = service.post(
-            message.topic_id,
-            task.text,
-            _renewed(service, scope)._replace(spare=REPLY_SPARE),
-            key=reply_key(message.id, task.step),
-            parent_id=parent_id,
-            delegate_to=task.target_uuid,
+        post_scope = _renewed(service, scope)._replace(spare=REPLY_SPARE)
+        posted.append(
+            posting.post_task(service, message, task.text, task.step, task.target_uuid, parent_id, post_scope)
         )
-        posted.append(result.message)
-    changed = [task.name for task, one in zip(tasks, posted, strict=True) if one.content.strip() != task.text.strip()]
+    changed = [task.name for task, one in zip(tasks, posted, strict=True) if not posting.says(one, task.text)]
     if changed:
         log.warning(
             "message %s already has a task with other text for %s; the answer will be to that earlier task",

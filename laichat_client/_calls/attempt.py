@@ -53,7 +53,7 @@ class _NoHost:
 class Attempt:
     """The handler's thread, and any threads and tasks that it starts, may use it."""
 
-    def __init__(self, service: Service, host: Host, message_id: str, default_step: str) -> None:
+    def __init__(self, service: Service, host: Host, default_step: str) -> None:
         self.default_step = default_step
         self.is_void = False
         """A stop has ended one of its waits, so whatever the handler does next does not count."""
@@ -62,9 +62,8 @@ class Attempt:
         """The last error that a call raised after waiting for it to pass. It gets no second grace."""
         self._host = host
         self._service = service
-        self._message_id = message_id
         self._pid = os.getpid()
-        self._single_reply = False
+        self._single_reply_to: str | None = None
         self._reply_ids: set[str] = set()
         self._began = monotonic()
         self._calling_since = 0.0
@@ -130,26 +129,26 @@ class Attempt:
 
     # After a restart, skip_answered takes any direct reply for the answer.
 
-    def expect_single_reply(self, expected: bool) -> None:
-        self._single_reply = expected
+    def expect_single_reply(self, expected: bool, message_id: str) -> None:
+        self._single_reply_to = message_id if expected else None
 
     def check_step(self, parent_id: str, step: str) -> None:
         """Refuse a reply that is plainly not the answer. Call this for replies that do not delegate."""
-        if self._single_reply and parent_id == self._message_id and step != "reply":
+        if parent_id == self._single_reply_to and step != "reply":
             raise ValueError(
                 f"a handler with skip_answered=True posts one reply, so it cannot use step={step!r}: "
-                "after a restart, that reply would be taken for the answer"
+                "after a restart, that reply would be taken for the answer. To say what is going on, use d.progress()"
             )
 
-    def note_reply(self, parent_id: str | None, reply_id: str) -> None:
+    def note_reply(self, parent_id: str, reply_id: str) -> None:
         """Warn of a second reply. It is not refused, since it is probably the answer that was paid for."""
-        if not self._single_reply or parent_id != self._message_id or reply_id in self._reply_ids:
+        if parent_id != self._single_reply_to or reply_id in self._reply_ids:
             return
         self._reply_ids.add(reply_id)
         if len(self._reply_ids) == 2:
             log.warning(
                 "a handler with skip_answered=True replied twice to message %s; a restart between the two "
-                "would lose the second reply, so drop skip_answered or the first reply",
+                "would lose the second reply, so drop skip_answered, or post the first with d.progress()",
                 parent_id,
             )
 

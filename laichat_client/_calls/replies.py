@@ -11,7 +11,7 @@ from .._proto import rpc
 from .._transport import checks
 from .._transport.scope import FOREVER, Scope, sleep_until
 from ..models import Message
-from . import paging
+from . import paging, texts
 from .following import Follower
 from .outage_meter import OutageMeter
 from .service import Service
@@ -75,12 +75,17 @@ class Waiter:
         )
         unanswered = {question.id: question for question in questions}
         answers: dict[str, Message] = {}
+        conversations = {question.root_message_id for question in questions}
+        joiner = texts.joiner(service, lambda: self._poll_scope)
+        joiner.follow_parts_of(questions)
         while True:
             # Only a poll that began after the deadline ends the wait. An earlier one may miss an answer that
             # comes in time while `when` is running.
             polled_at = monotonic()
             self._poll_scope = self._new_poll_scope()
-            for reply in follower.poll(last=polled_at >= self._deadline):
+            stored = follower.poll(last=polled_at >= self._deadline)
+            related = (message for message in stored if message.root_message_id in conversations)
+            for reply in filter(None, map(joiner.add, related)):
                 question = unanswered.get(reply.reply_to_message_id or "")
                 if question and _counts(reply, question, own_id) and self._passes(reply, when):
                     answers[unanswered.pop(question.id).id] = reply

@@ -3,43 +3,47 @@
 from __future__ import annotations
 
 import contextlib
-import hashlib
-import logging
 from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 from .._proto import chat_pb2 as pb
 from .._proto import rpc
 from .._transport import checks
-from .._transport.checks import MAX_SEQUENCE, MessageLike, ParticipantLike, TopicLike
+from .._transport.checks import MAX_SEQUENCE, MessageLike, TopicLike
 from .._transport.scope import Scope
 from .._transport.transport import Transport
-from ..errors import (
-    ChatError,
-    IdempotencyConflictError,
-    InvalidArgumentError,
-    NotFoundError,
-    ReplyDepthError,
-    RpcError,
-)
-from ..models import MAX_REPLY_DEPTH, AuthorType, MembershipChange, Message, Participant, PostResult, Topic
+from ..errors import IdempotencyConflictError, InvalidArgumentError, NotFoundError, RpcError
+from ..models import MAX_REPLY_DEPTH, Delegation, MembershipChange, Message, Participant, PostResult, Topic
 from . import paging, participants
 
-log = logging.getLogger("laichat_client.client")
-
-INVESTIGATE = "INVESTIGATE"
 _LOOKUPS_WORTH_A_LIST = 3
 
-
-def reply_key(parent_id: str, step: str) -> str:
-    """The idempotency key of a reply. Servers have stored these, so the derivation must never change."""
-    return "reply-" + hashlib.sha256(f"{parent_id}:{step}".encode()).hexdigest()[:32]
+UNCLEAR_FROM_DEPTH = MAX_REPLY_DEPTH - 2
+"""From this depth on, a reply may not stand under the message that it answers, since it was moved up to make room."""
 
 
-def check_reply_depth(parent: Message, room: int = 1) -> None:
-    if parent.reply_depth + room > MAX_REPLY_DEPTH:
-        raise ReplyDepthError(
-            f"message {parent.id} is {parent.reply_depth} replies deep; the limit is {MAX_REPLY_DEPTH}"
-        )
+class Post(NamedTuple):
+    """One message, exactly as it is to be stored."""
+
+    topic_id: str
+    content: str
+    key: str
+    parent_id: str | None
+    delegation: Delegation | None = None
+    may_have_moved: bool = False
+    """Near the depth limit, an earlier post with this key may have chosen another parent."""
+    any_parent: bool = False
+    """An earlier post with this key may have any parent."""
+
+    def conflicts_with(self, stored: Message) -> bool:
+        """Whether the message that already has this key is plainly not a repeat of this post."""
+        parent_is_free = self.any_parent or (self.may_have_moved and stored.reply_depth >= UNCLEAR_FROM_DEPTH)
+        return stored.topic_id != self.topic_id or (stored.reply_to_message_id != self.parent_id and not parent_is_free)
+
+
+def names_of(agent: Participant) -> list[str]:
+    """Return all that people may call an agent. Any of them may be empty."""
+    return [agent.agent_id, agent.display_name, *agent.aliases.values()]
 
 
 def _not_found(error: RpcError, kind: str, name: str) -> NotFoundError:
@@ -131,67 +135,26 @@ class Service:
 
     # Posting
 
-    def post(
-        self,
-        topic: TopicLike,
-        content: str,
-        scope: Scope,
-        *,
-        key: str,
-        parent_id: str | None = None,
-        delegate_to: ParticipantLike | None = None,
-        kind: str = INVESTIGATE,
-    ) -> PostResult:
-        target = None if delegate_to is None else checks.author_id("delegate_to", delegate_to)
+    def post(self, post: Post, scope: Scope) -> PostResult:
+        request = pb.AgentPostMessageRequest(topic_id=post.topic_id, content=post.content, idempotency_key=post.key)
+        if post.parent_id is not None:
+            request.reply_to_message_id = post.parent_id
+        if post.delegation is not None:
+            request.delegation.kind = post.delegation.kind
+            request.delegation.target_author_id = post.delegation.target_author_id
         try:
-            topic_id = self.topic_id(topic, scope)
-            request = pb.AgentPostMessageRequest(topic_id=topic_id, content=content, idempotency_key=key)
-            if parent_id is not None:
-                request.reply_to_message_id = parent_id
-            if target is not None:
-                request.delegation.kind = kind
-                request.delegation.target_author_id = self.agent_uuids([target], topic_id, scope)[0]
-            response = self._send(request, scope)
-            message = Message(response.message)
-            if response.duplicated and (message.topic_id, message.reply_to_message_id) != (topic_id, parent_id):
-                raise IdempotencyConflictError(
-                    f"the idempotency key {key!r} belongs to message {message.id}, "
-                    "in another topic or under another parent; use a new key"
-                )
-        except ChatError as error:
-            error.idempotency_key = key
-            raise
-        return PostResult(message, response.duplicated)
-
-    def _send(self, request: pb.AgentPostMessageRequest, scope: Scope) -> pb.PostMessageResponse:
-        try:
-            return self.transport.call(rpc.AgentPostMessage, request, scope)
+            response = self.transport.call(rpc.AgentPostMessage, request, scope)
         except InvalidArgumentError as error:
             # The server's limit on content is unknown, and is the likeliest reason.
-            advice = f"the server refused a post of {len(request.content):,} characters"
+            advice = f"the server refused a post of {len(post.content):,} characters"
             raise InvalidArgumentError(error.details, advice=advice) from None
-
-    def reply(
-        self, message: Message, content: str, step: str, delegate_to: ParticipantLike | None, scope: Scope
-    ) -> PostResult:
-        parent_id = self.parent_for_reply(message, 1, scope)
-        key = reply_key(message.id, step)
-        result = self.post(message.topic_id, content, scope, key=key, parent_id=parent_id, delegate_to=delegate_to)
-        if result.duplicated and result.message.content.strip() != content.strip():
-            log.warning(
-                "message %s already has a reply with step=%r, so a different text was dropped", message.id, step
+        message = Message(response.message)
+        if response.duplicated and post.conflicts_with(message):
+            raise IdempotencyConflictError(
+                f"the idempotency key {post.key!r} belongs to message {message.id}, "
+                "in another topic or under another parent; use a new key"
             )
-        return result
-
-    def parent_for_reply(self, message: Message, room: int, scope: Scope) -> str:
-        """Return the id to post under, with room for this many levels. A person is answered at any depth."""
-        if message.author_type is not AuthorType.HUMAN:
-            check_reply_depth(message, room)
-        parent_id = message.id
-        for level in range(message.reply_depth + room - MAX_REPLY_DEPTH):
-            child = self.get_message(parent_id, scope) if level else message
-            parent_id = child.reply_to_message_id or parent_id
-        return parent_id
+        return PostResult(message, response.duplicated)
 
     # Participants
 
@@ -206,6 +169,10 @@ class Service:
     def own_participant(self, scope: Scope) -> Participant:
         """Return this agent without a call if possible. Only its ids are sure to be current."""
         return self._me or self.me(scope)
+
+    def own_names(self) -> list[str]:
+        """Return this agent's names as the service last gave them. It makes no call, so there may be none."""
+        return names_of(self._me) if self._me else []
 
     def participant(self, author_id: str, scope: Scope) -> Participant:
         request = pb.GetParticipantRequest(author_id=author_id)

@@ -9,9 +9,10 @@ from datetime import datetime
 from functools import partial
 from typing import Any, NoReturn
 
-from .._calls import context, periods, replies
+from .._calls import context, periods, posting, replies
 from .._calls.attempt import Attempt, open_scope
-from .._calls.service import INVESTIGATE, Service, check_reply_depth
+from .._calls.posting import INVESTIGATE
+from .._calls.service import Service
 from .._proto import chat_pb2 as pb
 from .._proto import rpc
 from .._subscription import (
@@ -31,13 +32,7 @@ from .._transport.backoff import Backoff, require_backoff
 from .._transport.checks import NOT_GIVEN, FilePath, MessageLike, ParticipantLike, TopicLike
 from .._transport.connection import MAX_MESSAGE_BYTES
 from .._transport.transport import Transport
-from ..errors import (
-    FailedPreconditionError,
-    InvalidArgumentError,
-    MessageTooLargeError,
-    NotFoundError,
-    RpcError,
-)
+from ..errors import MessageTooLargeError, NotFoundError
 from ..models import MembershipChange, Message, Participant, PostResult, Topic
 
 _TIMEOUT = 10.0
@@ -274,10 +269,12 @@ class Client:
     ) -> Message | None:
         """Return the first direct reply that passes ``when``, or ``None`` after ``timeout`` seconds.
 
-        For a delegation only its target's replies count; otherwise all but this agent's own. A reply that
-        delegates never counts. This polls history and never subscribes, so it works in a web worker and
-        finds a reply that came long ago. It keeps polling through an outage. If it could not read
-        all that was posted in time, it raises instead of returning ``None``.
+        For a delegation only its target's replies count; otherwise all but this agent's own. A progress note
+        or a reply that delegates never counts. A long reply is returned whole, once its last part is there.
+
+        This polls history and never subscribes, so it works in a web worker and finds a reply that came long
+        ago. It keeps polling through an outage. If it could not read all that was posted in time, it raises
+        instead of returning ``None``.
         """
         replies.check_when(when)
         timeout = checks.seconds("timeout", timeout)
@@ -294,6 +291,7 @@ class Client:
         delegate_to: ParticipantLike | None = None,
         delegation_kind: str = INVESTIGATE,
         idempotency_key: str | None = None,
+        split: bool = False,
         timeout: float | None = None,
     ) -> PostResult:
         """Post as this agent. Retries never post twice.
@@ -301,29 +299,33 @@ class Client:
         :param delegate_to: The agent to hand this task to. An ``agent_id`` works once it has joined the topic.
         :param idempotency_key: A second post with the same key returns the first message, whatever
             its content. By default a random one, which an error carries as ``.idempotency_key``.
+        :param split: Treat the text as ``reply`` does, and post it in parts if the server finds it too long.
+            Otherwise it is one message or an error, which a program that reads the topic may count on.
         :raises IdempotencyConflictError: The key was used in another topic or under another parent.
         """
-        checks.text("content", content)
+        check_text = checks.repaired_text if checks.flag("split", split) else checks.text
+        content = check_text("content", content)
         if delegate_to is not None:
+            if split:
+                raise ValueError("a task is never split, so split=True cannot go with delegate_to")
             checks.text("delegation_kind", delegation_kind)
         key = os.urandom(16).hex() if idempotency_key is None else checks.text("idempotency_key", idempotency_key)
         parent = None if reply_to is None else checks.message_or_id("reply_to", reply_to)
-        if isinstance(parent, Message):
-            check_reply_depth(parent)
-        parent_id = parent.id if isinstance(parent, Message) else parent
         attempt = Attempt.current(self._service)
         with open_scope(self._service, attempt, timeout, spare=self._spare(timeout)) as scope:
-            try:
-                result = self._service.post(
-                    topic, content, scope, key=key, parent_id=parent_id, delegate_to=delegate_to, kind=delegation_kind
-                )
-            except (FailedPreconditionError, InvalidArgumentError):
-                if isinstance(parent, str):  # The status for a reply that is too deep is unspecified.
-                    with contextlib.suppress(RpcError):
-                        check_reply_depth(self._service.get_message(parent, scope))
-                raise
-        if attempt and delegate_to is None:
-            attempt.note_reply(parent_id, result.message.id)
+            result = posting.post_message(
+                self._service,
+                topic,
+                content,
+                scope,
+                key=key,
+                parent=parent,
+                delegate_to=delegate_to,
+                kind=delegation_kind,
+                split=split,
+            )
+        if attempt and parent is not None and delegate_to is None:
+            attempt.note_reply(checks.message_id("reply_to", parent), result.message.id)
         return result
 
     def reply(
@@ -340,15 +342,20 @@ class Client:
         That holds even if the text differs, which is logged. For comments, of which a message may get
         many, use ``post_message(reply_to=...)``. At the depth limit of 20, the reply to a person goes
         beside their message. A reply to anyone else raises ``ReplyDepthError``, which ends loops of agents.
+
+        A text that the server finds too long is posted in up to 50 parts, unless it is a task. The result's
+        message then has the first part's id and the whole text. NUL and half an emoji become U+FFFD.
         """
-        checks.text("content", content)
+        content = checks.repaired_text("content", content)
         checks.text("step", step)
         parent_id = checks.message_id("the message", message)
         attempt = Attempt.current(self._service)
         if attempt and delegate_to is None:
             attempt.check_step(parent_id, step)
         with open_scope(self._service, attempt, timeout, spare=self._spare(timeout)) as scope:
-            result = self._service.reply(self._service.message(message, scope), content, step, delegate_to, scope)
+            result = posting.reply(
+                self._service, self._service.message(message, scope), content, step, delegate_to, scope
+            )
         if attempt and delegate_to is None:
             attempt.note_reply(parent_id, result.message.id)
         return result

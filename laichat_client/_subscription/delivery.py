@@ -8,12 +8,13 @@ from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import CancelledError
 from dataclasses import dataclass
 from operator import attrgetter
-from typing import TYPE_CHECKING, NoReturn, TypeVar
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
-from .._calls import asking, context, replies
+from .._calls import asking, context, notes, posting, replies
 from .._calls.attempt import REPLY_SPARE, Attempt, open_scope
 from .._calls.service import Service
 from .._process.threads import in_thread
+from .._texts import commands, prompt
 from .._transport import checks
 from .._transport.checks import ParticipantLike
 from .._transport.scope import Interrupt
@@ -52,7 +53,7 @@ class Delivery:
     the chat service, and raise ``ClosedError`` if the agent stops meanwhile.
     """
 
-    __slots__ = ("_attempt", "_message", "_origin", "_replay", "_sequence", "_size", "_steps")
+    __slots__ = ("_attempt", "_message", "_notes", "_origin", "_replay", "_sequence", "_size", "_steps")
 
     def __init__(self, message: Message, replay: bool, origin: Origin, sequence: int, size: int) -> None:
         self._message = message
@@ -62,6 +63,7 @@ class Delivery:
         self._size = size
         self._attempt: Attempt | None = None  # Kept here, since threads that a handler starts inherit no context.
         self._steps: dict[str, object] = {}
+        self._notes = 0
 
     @property
     def message(self) -> Message:
@@ -79,8 +81,18 @@ class Delivery:
         return self._replay
 
     @property
+    def command(self) -> str | None:
+        """The command that the text begins with, in lower case and without the slash, or ``None``.
+
+        It is ``"deploy"`` for ``/Deploy x``, ``/deploy@name x`` and ``@name /deploy x``, whoever that name belongs
+        to. It makes no call, so it suits an agent's ``order_by``.
+        """
+        command = commands.parse(self._message.content, self._origin.service.own_names())
+        return command.name if command else None
+
+    @property
     def aio(self) -> AsyncCalls:
-        """``reply``, ``context`` and ``ask`` for ``async def`` code."""
+        """This delivery's calls, for ``async def`` code."""
         return AsyncCalls(self)
 
     def reply(
@@ -93,6 +105,8 @@ class Delivery:
     ) -> PostResult:
         """Answer the message as ``Client.reply`` does: once, however often it is delivered.
 
+        A text that the server finds too long is posted in parts.
+
         ``step`` defaults to ``"reply"``, and to ``"error"`` in an agent's ``on_error``. Using a step
         again for another text raises ``ValueError``, since the server would drop that text. If you pass
         ``timeout``, it raises during an outage instead of waiting, even in a handler.
@@ -100,8 +114,34 @@ class Delivery:
         self._refuse_to_block("reply")
         return self._reply(content, step, delegate_to, timeout)
 
+    def progress(self, text: str) -> None:
+        """Tell the message's author what is going on, in a note that is never taken for the answer.
+
+        A note is cut to 400 characters. Notes are counted, so a handler that runs again repeats none. It
+        blocks for a second at most, and never raises for the service's sake: a note that cannot be posted is
+        dropped. After an outage has cost one note, the client drops the next ones for 30 s.
+        """
+        self._refuse_to_block("progress")
+        self._progress(text)
+
+    def chat_messages(self, max_chars: int = 20_000, recent: int = 20) -> list[Any]:
+        """Return the message and its context as the ``role`` and ``content`` dicts that chat models take.
+
+        The agent's own texts are ``assistant`` turns. Every other text stands in a ``user`` turn, as
+        ``<message from="Alice">...</message>``. Roles alternate, and a user begins. The message is last, and the one
+        that it replies to comes right before it. Long texts are joined. Notes and unfinished texts are left
+        out, unless the message replies to one.
+
+        :param max_chars: The most characters in all the turns together; 500 or more. The message and its parent
+            get them first, then their conversation, and then the rest of the topic, where a text gets a fifth at
+            most. A text that does not fit loses its middle.
+        :param recent: How many earlier texts to take from the topic, and as many from the conversation.
+        """
+        self._refuse_to_block("chat_messages")
+        return self._chat_messages(max_chars, recent)
+
     def context(self, recent: int = 20) -> list[tuple[Message, Participant]]:
-        """Return what a model needs to answer the message, as ``Client.get_context`` does."""
+        """Return the stored messages around this one with their authors, as ``Client.get_context`` does."""
         self._refuse_to_block("context")
         return self._context(recent)
 
@@ -121,7 +161,8 @@ class Delivery:
         :param tasks: The text of each task, by its target: an agent id, a UUID or a ``Participant``.
         :param timeout: Seconds to wait for the answers.
         :param step: Needed only to ask the same target a second question.
-        :param when: Which of a target's direct replies is the answer. By default it is the first.
+        :param when: Which of a target's direct replies is the answer. By default it is the first. A progress
+            note is never one, and a long reply comes whole.
         :returns: The same keys, each with its answer, or ``None`` if there was none in time.
         :raises NotFoundError: A target's name is still not on the topic's roster after 10 s.
         :raises ReplyDepthError: The message is not a person's, and is too deep for a task and its answer.
@@ -139,7 +180,7 @@ class Delivery:
     ) -> PostResult:
         service = self._origin.service
         attempt = self._attempt
-        checks.text("content", content)
+        content = checks.repaired_text("content", content)
         if step is None:
             step = attempt.default_step if attempt else "reply"
         checks.text("step", step)
@@ -150,10 +191,24 @@ class Delivery:
             open_scope(service, attempt, timeout, spare=REPLY_SPARE, cancellation=cancellation) as scope,
             self._claim({step: (content, delegate_to)}, f"a different reply with step={step!r}; {cure}"),
         ):
-            result = service.reply(self._message, content, step, delegate_to, scope)
+            result = posting.reply(service, self._message, content, step, delegate_to, scope)
         if attempt and delegate_to is None:
             attempt.note_reply(self._message.id, result.message.id)
         return result
+
+    def _progress(self, text: str, cancellation: Interrupt | None = None) -> None:
+        text = checks.repaired_text("text", text)
+        self._notes += 1
+        # A note has no part in the attempt's scope, so a stop that finds it in flight does not void the attempt.
+        if self._attempt is None or not self._attempt.is_void:
+            notes.post(self._origin.service, self._message, text, self._notes, cancellation)
+
+    def _chat_messages(self, max_chars: int, recent: int, cancellation: Interrupt | None = None) -> list[Any]:
+        service = self._origin.service
+        max_chars = checks.integer("max_chars", max_chars, least=prompt.SMALLEST_BUDGET)
+        recent = checks.integer("recent", recent)
+        with open_scope(service, self._attempt, None, cancellation=cancellation) as scope:
+            return prompt.turns(context.for_prompt(service, self._message, recent, scope), max_chars)
 
     def _context(self, recent: int, cancellation: Interrupt | None = None) -> list[tuple[Message, Participant]]:
         service = self._origin.service
@@ -221,6 +276,14 @@ class AsyncCalls:
         """See ``Delivery.reply``."""
         return await _run(self._delivery._reply, content, step, delegate_to, timeout)  # noqa: SLF001
 
+    async def progress(self, text: str) -> None:
+        """See ``Delivery.progress``."""
+        await _run(self._delivery._progress, text)  # noqa: SLF001
+
+    async def chat_messages(self, max_chars: int = 20_000, recent: int = 20) -> list[Any]:
+        """See ``Delivery.chat_messages``."""
+        return await _run(self._delivery._chat_messages, max_chars, recent)  # noqa: SLF001
+
     async def context(self, recent: int = 20) -> list[tuple[Message, Participant]]:
         """See ``Delivery.context``."""
         return await _run(self._delivery._context, recent)  # noqa: SLF001
@@ -263,8 +326,8 @@ def is_current(delivery: Delivery) -> bool:
     return origin.generation == origin.feed.ledger.live
 
 
-def for_attempt(delivery: Delivery, attempt: Attempt) -> Delivery:
-    """Return a copy whose calls belong to one run of a handler."""
-    copy = Delivery(delivery._message, delivery._replay, delivery._origin, delivery._sequence, delivery._size)  # noqa: SLF001
+def for_attempt(delivery: Delivery, attempt: Attempt, message: Message) -> Delivery:
+    """Return a copy whose calls belong to one run of a handler. For a last part, ``message`` is the whole text."""
+    copy = Delivery(message, delivery._replay, delivery._origin, delivery._sequence, delivery._size)  # noqa: SLF001
     copy._attempt = attempt  # noqa: SLF001
     return copy

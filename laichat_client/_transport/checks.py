@@ -75,6 +75,15 @@ def text(name: str, value: str, *, blank: bool = False) -> str:
     return value
 
 
+def repaired_text(name: str, value: str) -> str:
+    """Like ``text``, but characters that cannot be stored become U+FFFD. A model's answer is worth more than those."""
+    if isinstance(value, str):
+        value = value.replace("\0", "\ufffd")
+        if not value.isascii():
+            value = value.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+    return text(name, value)
+
+
 def several(name: str, values: Iterable[T]) -> list[T]:
     """Return the values as a list. A string is refused, as it would count as a list of letters."""
     if isinstance(values, (str, bytes)) or not hasattr(values, "__iter__"):

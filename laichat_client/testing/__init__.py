@@ -1,8 +1,9 @@
 """A fake l-ai-chat server for tests."""
 
-from .server import FakeChatServer
+from .server import AsyncWaits, FakeChatServer
 
-__all__ = ["FakeChatServer"]
+__all__ = ["AsyncWaits", "FakeChatServer"]
 
-# So that reprs, help() and the manual show the name under which users import it.
+# So that reprs, help() and the manual show the name under which users import them.
+AsyncWaits.__module__ = __name__
 FakeChatServer.__module__ = __name__

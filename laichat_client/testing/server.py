@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import secrets
 import uuid
 from collections.abc import Callable, Iterable
@@ -13,9 +14,10 @@ from .._calls.replies import check_when
 from .._client import Client
 from .._process import grpc_core
 from .._process.clock import monotonic
-from .._process.threads import DaemonThreads
+from .._process.threads import DaemonThreads, in_thread
 from .._proto import chat_pb2 as pb
 from .._proto import rpc
+from .._texts.joining import Joiner
 from .._transport import checks
 from .._transport.backoff import Backoff
 from .._transport.checks import FilePath, MessageLike, TopicLike
@@ -228,7 +230,7 @@ class FakeChatServer:
             seconds = checks.seconds("timeout", timeout)
             if not self._changed.wait_for(lambda: self.cursor(agent, topic_id) >= sequence, seconds):
                 slug = self._service.topics[topic_id].slug
-                why = self._explain_cursor(agent, topic_id)
+                why = self._explain_cursor(agent, topic_id) + _explain_blocked_loop("wait_until_processed")
                 raise TimeoutError(f"{agent!r} has not processed sequence {sequence} of {slug!r} in {timeout} s: {why}")
             if sequence <= self._service.starting_points[agent, topic_id]:
                 raise ValueError(_never_got(agent, sequence))
@@ -238,7 +240,8 @@ class FakeChatServer:
     ) -> Message:
         """Block until the message has a direct reply that passes ``when``, and return the first.
 
-        Raises ``TimeoutError``, which quotes the replies that ``when`` refused.
+        A long reply comes whole, and a progress note does not count. Raises ``TimeoutError``, which quotes
+        the replies that ``when`` refused.
         """
         __tracebackhide__ = True
         check_when(when)
@@ -247,10 +250,14 @@ class FakeChatServer:
             parent = self._message(message)
         refused: dict[str, str] = {}
 
-        def next_reply() -> pb.Message | None:
-            for later in self._service.messages_after(parent.topic_id, parent.sequence):
-                if later.reply_to_message_id == parent.id and later.id not in refused:
-                    return later
+        def next_reply() -> Message | None:
+            joiner = Joiner()
+            joiner.follow_parts_of([Message(parent)])
+            later = self._service.messages_after(parent.topic_id, parent.sequence)
+            conversation = (Message(one) for one in later if one.root_message_id == parent.root_message_id)
+            for text in filter(None, map(joiner.add, conversation)):
+                if text.reply_to_message_id == parent.id and text.id not in refused:
+                    return text
             return None
 
         while True:
@@ -259,13 +266,19 @@ class FakeChatServer:
             if reply is None:
                 break
             # Outside the lock, as `when` may call this server through a client.
-            if when is None or checks.decision(when(Message(reply))):
-                return Message(reply)
+            if when is None or checks.decision(when(reply)):
+                return reply
             refused[reply.id] = reply.content[:80]
         asked = f"sequence {parent.sequence} ({parent.content[:80]!r})"
         if refused:
             raise TimeoutError(f"no reply to {asked} passed `when` in {timeout} s; it refused {list(refused.values())}")
-        raise TimeoutError(f"nobody has replied to {asked} in {timeout} s{self._explain_silence(parent)}")
+        why = self._explain_silence(parent) or _explain_blocked_loop("wait_for_reply")
+        raise TimeoutError(f"nobody has replied to {asked} in {timeout} s{why}")
+
+    @property
+    def aio(self) -> AsyncWaits:
+        """The two waits for ``async def`` tests, where the blocking ones would hold up the agent's handlers."""
+        return AsyncWaits(self)
 
     def _explain_silence(self, message: pb.Message) -> str:
         with self._changed:
@@ -370,6 +383,31 @@ class FakeChatServer:
             f"its cursor is {cursor}, held by sequence {holder.sequence} "
             f"(message {holder.id}, {holder.content[:80]!r}), and its stream is {stream}"
         )
+
+
+class AsyncWaits:
+    """A fake server's waits as coroutines."""
+
+    def __init__(self, server: FakeChatServer) -> None:
+        self._server = server
+
+    async def wait_for_reply(
+        self, message: MessageLike, timeout: float = 5.0, *, when: Callable[[Message], object] | None = None
+    ) -> Message:
+        """See ``FakeChatServer.wait_for_reply``."""
+        return await in_thread(lambda: self._server.wait_for_reply(message, timeout, when=when))
+
+    async def wait_until_processed(self, agent: str, message: MessageLike, timeout: float = 5.0) -> None:
+        """See ``FakeChatServer.wait_until_processed``."""
+        await in_thread(lambda: self._server.wait_until_processed(agent, message, timeout))
+
+
+def _explain_blocked_loop(wait: str) -> str:
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        return ""
+    return f"; this wait has blocked the event loop, so use `await server.aio.{wait}(...)`"
 
 
 def _method(name: str) -> str:

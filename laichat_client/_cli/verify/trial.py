@@ -10,7 +10,7 @@ import uuid
 from collections.abc import Callable, Iterator
 from typing import TypeAlias
 
-from ..._calls.service import reply_key
+from ..._calls.keys import reply_key
 from ..._process.clock import monotonic
 from ..._proto import chat_pb2 as pb
 from ..._proto import rpc

@@ -11,7 +11,8 @@ import unicodedata
 from collections.abc import Iterable, Iterator
 
 _UNSPACED_SCRIPTS = {"CJK", "HIRAGANA", "KATAKANA", "HANGUL", "THAI", "LAO", "KHMER", "MYANMAR"}
-_AT_SIGN = re.compile(r"[@＠﹫](?=[^\s@])")
+AT_SIGN = r"[@＠﹫](?=[^\s@])"
+_AT_SIGN = re.compile(AT_SIGN)
 _CODE_DELIMITER = re.compile(r"`+|^ {0,3}~{3,}", re.MULTILINE)
 _QUOTED_LINE = re.compile(r"^[ \t]*>.*", re.MULTILINE)
 _LINK = re.compile(r"://[!-(*-~]+")  # Up to a space, or the bracket that ends a Markdown link.
@@ -61,17 +62,31 @@ def prose(text: str) -> str:
 
 def mentions(text: str, names: Iterable[str]) -> bool:
     """Whether a text from ``prose`` mentions one of the names."""
-    folded = [_fold(name.strip()) for name in names]
-    folded = [name for name in folded if name]
-    longest = max((len(unicodedata.normalize("NFKD", name)) for name in folded), default=0)
-    # Only a short window after each "@" is normalised, as that is quadratic in a run of combining marks.
-    # It has room for two optional marks on each letter, and for the characters that show where the name ends.
-    window = 3 * longest + 8
+    folded, window = _folded_names(names)
     for start in _handle_starts(text):
         handle = _fold(text[start : start + window])
         if any(handle.startswith(name) and not _continues_name(name[-1], handle[len(name) :]) for name in folded):
             return True
     return False
+
+
+def end_of_name(text: str, start: int, names: Iterable[str]) -> int | None:
+    """Return where the longest of the names ends, if one of them begins at ``start`` as a word of its own."""
+    folded, window = _folded_names(names)
+    for end in range(min(start + window, len(text)), start, -1):
+        if _fold(text[start:end]) in folded and not _continues_name(text[end - 1], text[end : end + 8]):
+            return end
+    return None
+
+
+def _folded_names(names: Iterable[str]) -> tuple[list[str], int]:
+    """Return the names as they are compared, and how many characters after an "@" can be one of them."""
+    folded = [_fold(name.strip()) for name in names]
+    folded = [name for name in folded if name]
+    longest = max((len(unicodedata.normalize("NFKD", name)) for name in folded), default=0)
+    # Only a short window after each "@" is normalised, as that is quadratic in a run of combining marks.
+    # It has room for two optional marks on each letter, and for the characters that show where the name ends.
+    return folded, 3 * longest + 8
 
 
 def _outside_code(text: str) -> Iterator[str]:

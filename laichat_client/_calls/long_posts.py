@@ -1,0 +1,182 @@
+"""Post a text in parts, exactly once, whoever else is posting under the same key and wherever a writer died.
+
+The head takes the post's key, so a second writer finds it. All last parts under that key share another
+key, so only one text can finish. No writer waits for another. A writer that finds a head goes on as follows:
+
+    the head's text is finished       return that text
+    its parts so far are this text's  post the rest
+    this text fits in one part        post it under that head, as part 1 of 1
+    otherwise                         start a new head, under the next key
+
+A restore of the database can remove parts while the rest are being posted. The writer then starts again.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+
+from .._texts import cutting, marks
+from .._texts.joining import Joiner, replaced
+from .._texts.marks import Part
+from .._transport.scope import Scope
+from ..errors import (
+    ChatError,
+    FailedPreconditionError,
+    InvalidArgumentError,
+    MessageTooLargeError,
+    NotFoundError,
+    RpcError,
+    UnavailableError,
+)
+from ..models import Message, PostResult
+from . import keys, texts
+from .service import Post, Service
+
+TOO_LONG = (InvalidArgumentError, MessageTooLargeError)
+"""What a server may answer to a long post. It need not say that the length is the reason."""
+
+_MOST_STARTS = 4
+
+
+class _PartsLost(Exception):
+    """A restore has removed parts that were posted."""
+
+
+class LongPost:
+    """One call that posts a text, after the server has refused it whole or has answered with a head."""
+
+    def __init__(
+        self, service: Service, post: Post, scope: Scope, parent_of_head: Callable[[ChatError], str | None]
+    ) -> None:
+        """``parent_of_head`` is given the server's refusal, and raises if there is no room for parts."""
+        self._service = service
+        self._post = post
+        self._scope = scope
+        self._parent_of_head = functools.cache(parent_of_head)
+        self._refusal: ChatError | None = None  # That of the whole text.
+        self._ways = list(cutting.ways_to_cut(post.content))  # Those that the server has not refused.
+        self._last_key = keys.last_part_key(post.key)
+
+    def after_refusal(self, refusal: ChatError) -> PostResult:
+        self._refusal = refusal
+        return self.after_head(None)
+
+    def after_head(self, head: Message | None) -> PostResult:
+        for _ in range(_MOST_STARTS):
+            try:
+                return self._post_from(head)
+            except _PartsLost:
+                head = None
+        raise UnavailableError("the service keeps losing the parts of a long text")
+
+    def _post_from(self, head: Message | None) -> PostResult:
+        head_key = self._post.key
+        while True:
+            found = PostResult(head, duplicated=True) if head else self._post_head(head_key)
+            head = found.message
+            if not marks.is_head(head):  # An earlier text that needed no parts has the key.
+                return found
+            result = self._resume(head) if found.duplicated else self._post_rest(head, self._ways[0][1:])
+            if result is not None:
+                return result
+            head = None
+            head_key = keys.next_key(head_key)
+
+    def _post_head(self, key: str) -> PostResult:
+        """Post ever smaller first parts, until the server takes one."""
+        if self._refusal is None:  # A restore has removed the head that answered in place of a refusal.
+            try:
+                return self._service.post(self._post._replace(key=key), self._scope)
+            except TOO_LONG as refusal:
+                self._refusal = refusal
+        while self._ways:
+            parent_id = self._parent_of_head(self._refusal)
+            post = self._post._replace(content=self._ways[0][0].content(), key=key, parent_id=parent_id)
+            try:
+                result = self._service.post(post, self._scope)
+            except TOO_LONG:
+                del self._ways[0]
+                continue
+            if not result.duplicated and not marks.is_head(result.message):
+                raise RpcError("the server has changed the mark of a long text's first part", "DATA_LOSS")
+            return result
+        raise self._refusal
+
+    def _resume(self, head: Message) -> PostResult | None:
+        """Go on under a head that was there already. Return ``None`` if this text needs a head of its own."""
+        joiner = Joiner()
+        stored: dict[int, Message] = {1: head}
+        joiner.add(head)
+        for message in texts.parts_under(self._service, head, self._scope):
+            text = joiner.add(message)
+            if text is not None and text.id == head.id:
+                return _result(head, text.content, duplicated=True)
+            if (part := marks.part_of(message)) and not part.is_last:
+                stored[part.number] = message
+        for parts in self._ways:
+            if all(_holds(stored[part.number], part) for part in parts[:-1] if part.number in stored):
+                missing = [part for part in parts if part.is_last or part.number not in stored]
+                if result := self._post_rest(head, missing):
+                    return result
+                break
+        if self._refusal is None:
+            try:
+                return self._post_rest(head, [Part(1, True, self._post.content)])
+            except TOO_LONG as refusal:
+                self._refusal = refusal
+        return None
+
+    def _post_rest(self, head: Message, parts: list[Part]) -> PostResult | None:
+        """Post these parts under the head. Return ``None`` if another text has taken the place of one."""
+        for part in parts[:-1]:
+            result = self._post_part(head, part, keys.part_key(head.id, part.number))
+            if result.duplicated and not _holds(result.message, part):
+                return None
+        last = self._post_part(head, parts[-1], self._last_key)
+        return self._read_back(head, last)
+
+    def _post_part(self, head: Message, part: Part, key: str) -> PostResult:
+        # The last part of another text may have the key, under that text's head.
+        post = Post(head.topic_id, part.content(), key, head.id, any_parent=part.is_last)
+        try:
+            return self._service.post(post, self._scope)
+        except (NotFoundError, FailedPreconditionError, InvalidArgumentError):
+            # The proto does not say which of these a missing parent gets.
+            if part.number > 1 and not self._exists(head):
+                raise _PartsLost from None
+            raise
+
+    def _exists(self, head: Message) -> bool:
+        try:
+            self._service.get_message(head.id, self._scope)
+        except NotFoundError:
+            return False
+        return True
+
+    def _read_back(self, own_head: Message, last: PostResult) -> PostResult:
+        """Return the text that this last part finishes, which may be another writer's."""
+        is_own_head = last.message.reply_to_message_id == own_head.id
+        head = own_head if is_own_head else texts.head_of(self._service, last.message, self._scope)
+        if head is not None:
+
+            def read_parts(part: Message) -> list[Message]:
+                return list(texts.parts_under(self._service, head, self._scope, before=part.sequence))
+
+            joiner = Joiner(read_parts)
+            joiner.add(head)
+            text = joiner.add(last.message)
+            if text is not None and text.id == head.id:
+                return _result(head, text.content, last.duplicated)
+        # A part before it is missing, so it finishes nothing. Every writer sees that, and moves to the same next key.
+        self._last_key = keys.next_key(self._last_key)
+        raise _PartsLost
+
+
+def _holds(message: Message, part: Part) -> bool:
+    return message.content.rstrip() == part.content().rstrip()  # A server may trim what it stores.
+
+
+def _result(head: Message, content: str, duplicated: bool) -> PostResult:
+    """It keeps the head's sequence, so that a wait for replies that starts there sees all the parts."""
+    return PostResult(replaced(head, content=content), duplicated)
