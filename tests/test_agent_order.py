@@ -5,7 +5,8 @@ import threading
 import pytest
 
 from laichat_client import ALL_TOPICS, Agent, Backoff, HandlerError
-from laichat_client._agent import record
+from laichat_client._agent import record, workers
+from laichat_client._subscription import intake
 
 from .support.waiting import QUICK, until
 from .test_agent_running import Gate
@@ -169,3 +170,28 @@ def test_a_message_that_is_stuck_on_an_outage_is_warned_of_again_with_its_age(fa
         fake.server.say("ops", "stuck", age=3000)
         until(lambda: len(caplog.records) >= 2 and agent.health().failed > len(caplog.records))
     assert all(" is 30" in record.getMessage() for record in caplog.records[:2])
+
+
+def test_a_replay_that_comes_just_before_the_mark_starts_no_second_run(fake, monkeypatch):
+    admit = workers.Workers.admit
+    mark = intake.Intake.mark
+    admitted = []
+    replayed = threading.Event()
+
+    def mark_after_a_replay(*arguments):
+        if not replayed.is_set():
+            replayed.set()
+            fake.end_streams()
+            until(lambda: len(runs) >= 2)
+        return mark(*arguments)
+
+    monkeypatch.setattr(workers.Workers, "admit", lambda self, new: admit(self, new) or admitted.extend(new))
+    monkeypatch.setattr(intake.Intake, "mark", mark_after_a_replay)
+    agent = Agent(fake.client(), ["ops"], workers=2, reconnect=QUICK)
+    runs = []
+    agent.on_message()(lambda d: runs.append(d.message.content))
+    with agent:
+        fake.say(content="first")
+        until(lambda: len(admitted) == 2)
+        fake.server.wait_until_processed("bot", fake.server.say("ops", "second"))
+    assert runs == ["first", "second"]

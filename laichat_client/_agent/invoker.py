@@ -24,7 +24,7 @@ from .routing import Handlers, Kind, Match, Route
 
 
 class Invoker:
-    """Any number of workers may use it at once."""
+    """Calls the application's functions. Any number of workers may use it at once."""
 
     def __init__(
         self,
@@ -78,7 +78,7 @@ class Invoker:
         chosen = record.match
         matches = iter([chosen]) if chosen else self._handlers.candidates(job.latest, message, self._directory)
         first = next(matches, None)
-        # Hooks are entered only for a message that a handler may take.
+        # A hook may open a transaction, so enter the hooks only for a message that a handler may take.
         if first is None or (first.route.when is None and self._is_answered(first.route, job, message, attempt)):
             return
         delivery = for_attempt(job.delivery, attempt, message)
@@ -95,7 +95,7 @@ class Invoker:
             return
         if self._is_answered(route, job, delivery.message, attempt):
             return
-        # Choosing may have taken a while, and the topic may have a new owner by now.
+        # The filters may have been slow. If the stream has ended meanwhile, another subscriber may have the message.
         if self._intake.is_stopped() or not self._intake.is_pending(job.delivery):
             attempt.void()
             return
@@ -142,7 +142,11 @@ class Invoker:
         raise failure or RuntimeError("one hook raised an exception, and another swallowed it")
 
     def _finish(self, result: object, attempt: Attempt) -> None:
-        """Await what an async handler returned. A generator's body has not run, so that is no success."""
+        """Await what an async handler returned.
+
+        A handler that contains ``yield`` returns a generator without running. That is an error, or its message
+        would be marked with the work undone.
+        """
         if result is None:
             return
         if inspect.isgenerator(result) or inspect.isasyncgen(result):

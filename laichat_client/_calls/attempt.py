@@ -34,7 +34,7 @@ class Host(Protocol):
         """Whether the caller is running on the event loop of the async handlers."""
 
     def asking(self, attempt: Attempt, deadline: float, interrupt: Interrupt) -> AbstractContextManager[Pause | None]:
-        """Lend the attempt's place while it waits for answers, and give it a way to wait for the next poll."""
+        """Lend the attempt's slot while it waits for answers, and give it a way to wait for the next poll."""
 
 
 class _NoHost:

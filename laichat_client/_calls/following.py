@@ -1,8 +1,9 @@
 """Follow a topic by polling History, which leaves its subscriber's stream and cursor alone.
 
-A poll reads on from the newest message seen. But a lower sequence can be committed after a higher
-one, so every few seconds a poll is a **sweep**, which covers the latest messages again. Each message
-is swept twice, and so is read three times at most.
+A poll asks for the messages after the newest one seen. That alone could miss one: if two are posted at once, the
+server may commit sequence 8 before sequence 7, and a poll between the two commits moves on to 8. So every few
+seconds a poll is a **sweep**, which reads the latest messages again and yields any that are new. Each message is
+swept twice, and so is read three times at most.
 """
 
 from __future__ import annotations
@@ -25,11 +26,11 @@ class Follower:
     ) -> None:
         self._read_after = read_after
         self._clock = clock
-        self._floor = after  # Where a sweep starts.
+        self._sweep_after = after
         self._newest = after
         self._newest_at_last_sweep = after
         self._next_sweep_at = clock() + _SWEEP_INTERVAL
-        self._seen: OrderedDict[int, int] = OrderedDict()  # The length of each message above the floor.
+        self._seen: OrderedDict[int, int] = OrderedDict()  # By sequence, the length of each that a sweep rereads.
         self._characters = 0
 
     def poll(self, *, last: bool = False) -> Iterator[Message]:
@@ -39,9 +40,9 @@ class Follower:
         """
         began = self._clock()
         sweep_is_due = began >= self._next_sweep_at
-        for message in self._read_after(self._floor if sweep_is_due or last else self._newest):
+        for message in self._read_after(self._sweep_after if sweep_is_due or last else self._newest):
             sequence = message.sequence
-            if sequence > self._floor and sequence not in self._seen:
+            if sequence > self._sweep_after and sequence not in self._seen:
                 self._seen[sequence] = len(message.content)
                 self._characters += self._seen[sequence]
                 self._newest = max(self._newest, sequence)
@@ -60,4 +61,4 @@ class Follower:
     def _forget_oldest(self) -> None:
         sequence, length = self._seen.popitem(last=False)
         self._characters -= length
-        self._floor = max(self._floor, sequence)
+        self._sweep_after = max(self._sweep_after, sequence)
