@@ -20,9 +20,12 @@ BOT = """
 import asyncio, os, signal, sys, threading, time
 from laichat_client import Agent, Client
 agent = Agent(Client.from_env(timeout=60), ["ops"])
+in_block = threading.Event()
 
 @agent.on_message()
 def handle(d):
+    if "with" in sys.argv[1]:
+        in_block.wait()
     print("running")
     while agent.health().connected:
         time.sleep(0.005)
@@ -31,7 +34,9 @@ def handle(d):
 
 async def main():
     async with agent:
-        await asyncio.Event().wait()
+        while True:
+            in_block.set()
+            await asyncio.sleep(0.05)
 
 before = signal.getsignal(signal.SIGTERM)
 try:
@@ -41,7 +46,9 @@ try:
         asyncio.run(agent.serve())
     elif sys.argv[1] == "with":
         with agent:
-            time.sleep(600)
+            while True:  # Python notices a signal that comes just before a sleep only when that sleep ends.
+                in_block.set()
+                time.sleep(0.05)
     else:
         asyncio.run(main())
 except KeyboardInterrupt:
