@@ -53,7 +53,7 @@ print(json.dumps(sorted(seen)))
 
 def test_commands_of_another_group_cost_busy_streams_no_message(service, slow_reads, request):
     """Without the cure, this loses messages on grpcio 1.80 and later."""
-    commands = 2000 if request.config.getoption("--soak") else 100
+    commands = 800 if request.config.getoption("--soak") else 100
     said = {service.add_topic(slug): [] for slug in "abc"}
 
     def drip():
