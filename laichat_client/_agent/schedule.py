@@ -70,6 +70,8 @@ class Schedule:
 
     def next_due(self, now: float) -> float | None:
         """Return when a pause ends or a gate opens next. Call this after ``start`` has found nothing at ``now``."""
+        if not self.needs_a_thread:  # Whoever frees or lends a slot has a thread look again.
+            return None
         # The jobs at an open gate are waiting for a slot, and no timer will bring one.
         times = [gate.opens_at for gate in self._gates if gate.has_jobs and gate.opens_at > now]
         if self._pause_ends:

@@ -60,10 +60,11 @@ class WaitingAsk:
         while True:
             self.interrupt()
             rare_poll_at = min(began + self._rare_poll_interval(), self.deadline)
-            left = (rare_poll_at if self._stream_is_flowing() else poll_at) - monotonic()
-            if self._should_poll or left <= 0:
+            due_at = rare_poll_at if self._stream_is_flowing() else poll_at
+            now = monotonic()
+            if self._should_poll or now >= due_at:
                 return
-            self._woken.wait(min(left, _CHECK_INTERVAL))
+            self._woken.wait_until(lambda: self._should_poll, min(due_at, now + _CHECK_INTERVAL))
 
 
 class WaitingAsks:
