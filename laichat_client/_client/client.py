@@ -9,7 +9,7 @@ from datetime import datetime
 from functools import partial
 from typing import Any, NoReturn
 
-from .._calls import context, periods, posting, replies
+from .._calls import context, periods, posting, replies, surroundings
 from .._calls.attempt import Attempt, open_scope
 from .._calls.posting import INVESTIGATE
 from .._calls.service import Service
@@ -248,7 +248,8 @@ class Client:
     def get_reply_chain(self, message: MessageLike, *, timeout: float | None = None) -> list[Message]:
         """Return the message's ancestors, root first, then the message itself."""
         scope = self._transport.scope(timeout)
-        return context.reply_chain(self._service, self._service.message(message, scope), scope)
+        found = self._service.message(message, scope)
+        return [*surroundings.ancestors(self._service, found, scope), found]
 
     def get_context(
         self, message: MessageLike, recent: int = 20, *, timeout: float | None = None
