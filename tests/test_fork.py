@@ -441,6 +441,47 @@ print(most, sub.get(10).message.content, sub.stats().generation)
         assert child.succeed(20) == "1 afterwards 1\n"
 
 
+def test_a_fork_that_waits_for_its_turn_during_the_first_connection_leaves_the_gate_open(service):
+    """The fork ahead of it needs the gate open for the last ACKs."""
+    source = """
+from laichat_client._process import fork
+def enter():
+    with fork.gate:
+        pass
+in_line = threading.Event()
+def fork_second():
+    sys.setprofile(lambda frame, event, called: called is time.sleep and in_line.set())
+    forked(lambda: os._exit(0))
+second = threading.Thread(target=fork_second)
+class Owner:
+    def pause_for_fork(self, deadline):
+        if second.ident is None:
+            second.start()
+            in_line.wait()
+            ack = threading.Thread(target=enter)
+            ack.start()
+            ack.join(5)
+            print("blocked" if ack.is_alive() else "passed")
+            connected.set()
+    def do_nothing(self):
+        pass
+    prepare_for_fork = resume_after_fork = disown = do_nothing
+connecting = threading.Event()
+connected = threading.Event()
+def connect():
+    with fork.gate:
+        connecting.set()
+        connected.wait()
+threading.Thread(target=connect).start()
+connecting.wait()
+fork.add_stream_owner(Owner())
+forked(lambda: os._exit(0))
+second.join()
+"""
+    with forking(service, source) as child:
+        assert child.succeed(20) == "passed\n"
+
+
 def test_a_child_forgets_the_threads_that_were_inside_the_gate(service):
     """Otherwise each of its own forks would wait for them."""
     source = """

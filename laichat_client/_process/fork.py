@@ -212,6 +212,7 @@ def _before() -> None:
         gate.close()
         if gate.is_empty() and not grpc_core.is_started():
             return
+        gate.open()  # Another fork may be ahead of this one, and its last ACKs have to pass.
     mine = _Fork()
     while (current := _forks.setdefault("current", mine)).thread != mine.thread:
         time.sleep(_POLL_INTERVAL)
