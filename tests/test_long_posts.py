@@ -214,6 +214,20 @@ def test_a_writer_that_is_overtaken_returns_the_text_that_finished(service, clie
     assert texts_after(service, question) == [rival]
 
 
+def test_a_part_that_another_text_has_taken_meanwhile_is_not_mixed_in(service):
+    def die_after_part_3():
+        if marks_after(service, question)[-1] == "⟦3/…⟧":
+            interrupt()
+        return service.token("bot")
+
+    def overtake():
+        pytest.raises(KeyboardInterrupt, service.client(token=die_after_part_3).reply, question, ALIKE)
+
+    question = person_says(service)
+    assert client_that(service, overtake, after_parts=1).reply(question, LONG).message.content == LONG
+    assert texts_after(service, question) == [LONG]
+
+
 def test_of_three_writers_at_once_one_finishes(service):
     clients = [service.client() for _ in range(3)]
     for texts in [(LONG, LONG, LONG), (LONG, ALIKE, UNLIKE), (LONG, ALIKE, "Short.")] * 3:
