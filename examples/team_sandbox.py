@@ -61,6 +61,7 @@ def main() -> None:
         stdout=subprocess.PIPE,
         encoding="utf-8",
         start_new_session=True,
+        creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),  # The same, for Windows.
     )
     assert sandbox.stdin and sandbox.stdout
     screen = threading.Thread(target=show, args=[sandbox.stdout], daemon=True)
