@@ -54,6 +54,12 @@ def settings(chat_server, model_address):
     )
 
 
+def status_after_terminate(source):
+    if sys.platform == "win32":
+        return 1  # There terminate() sends no signal, and no program can catch it.
+    return 0 if re.search(r"SIGTERM|agent\.run", source) else -signal.SIGTERM
+
+
 def test_no_sample_escapes_these_tests():
     for page in PAGES:
         text = page.read_text(encoding="utf-8")
@@ -74,7 +80,7 @@ def test_a_python_sample_runs(name, chat_server, environment, tmp_path):
             return
         until(lambda: chat_server.cursor("helper", "general") >= 2 or child.process.poll() is not None)
         child.process.terminate()
-        assert child.finish()[::2] == (0 if re.search(r"SIGTERM|agent\.run", source) else -signal.SIGTERM, "")
+        assert child.finish()[::2] == (status_after_terminate(source), "")
     assert len(chat_server.messages("general")) > 2 or not re.search("mentioned=True|You said", source)
 
 
@@ -93,7 +99,7 @@ def test_no_sample_subscribes_when_a_spawned_child_imports_it():
 
 
 def test_the_documented_alert_fires_for_a_message_that_is_retried_for_ever(chat_server):
-    page = (ROOT / "docs/production.rst").read_text()
+    page = (ROOT / "docs/production.rst").read_text(encoding="utf-8")
     checks = re.findall(r"^(Live|Ready|Alert) +``(.*)``$", page, re.MULTILINE)
     agent = Agent(chat_server.client("helper"), ["general"], retry_on=ConnectionError, retry=Backoff(0.01, 0.01))
 
@@ -111,13 +117,14 @@ def test_the_documented_alert_fires_for_a_message_that_is_retried_for_ever(chat_
         assert passing() == ["Live", "Ready", "Alert"]
 
 
+@pytest.mark.posix  # The commands are written for sh.
 def test_the_commands_run(chat_server, environment, tmp_path):
     script = []
     for command in COMMANDS:
         if command.startswith("make "):  # .ci/run runs those that take less than minutes.
             subprocess.run(f"{command} --dry-run", shell=True, cwd=ROOT, check=True, capture_output=True)
         elif command.startswith(("pip ", "python3 -m venv ")):  # `make package` runs these.
-            assert command in (ROOT / "tools/check_package.sh").read_text()
+            assert command in (ROOT / "tools/check_package.sh").read_text(encoding="utf-8")
         elif " tail " in command:
             with Child("-m", "laichat_client", *command.split()[1:], env=environment) as child:
                 polls = chat_server.calls("History")
@@ -129,13 +136,13 @@ def test_the_commands_run(chat_server, environment, tmp_path):
     subprocess.run(
         ["sh", "-ec", "\n".join(script)], env=environment, cwd=tmp_path, check=True, stdin=subprocess.DEVNULL
     )
-    assert len((tmp_path / "general.jsonl").read_text().splitlines()) == 5
+    assert len((tmp_path / "general.jsonl").read_text(encoding="utf-8").splitlines()) == 5
 
 
 def test_samples_and_examples_pass_mypy_strict(tmp_path):
     pytest.importorskip("mypy", reason="only the development environment has it")
     for name, source in PYTHON.items():
-        (tmp_path / f"sample_{name}.py").write_text(source)
+        (tmp_path / f"sample_{name}.py").write_text(source, encoding="utf-8")
     examples = [
         ROOT / "examples" / f"{name}.py"
         for name in ("approval", "cron_job", "demo", "plain_loop", "probes", "team", "team_sandbox")
@@ -145,7 +152,7 @@ def test_samples_and_examples_pass_mypy_strict(tmp_path):
 
 
 def test_the_manual_covers_every_exported_name():
-    reference = (ROOT / "docs/api.rst").read_text()
-    errors = (ROOT / "docs/errors.rst").read_text()
+    reference = (ROOT / "docs/api.rst").read_text(encoding="utf-8")
+    errors = (ROOT / "docs/errors.rst").read_text(encoding="utf-8")
     assert [name for name in laichat_client.__all__ if not re.search(rf"\b{name}\b", reference)] == []
     assert [name for name in laichat_client.__all__ if name.endswith("Error") and f"``{name}``" not in errors] == []

@@ -40,7 +40,7 @@ def test_the_plugin_costs_other_tests_no_import(tmp_path):
     assert "1 passed" in run_pytest(tmp_path)
 
 
-@pytest.mark.parametrize("key", ["Ctrl-D", "Ctrl-C"])
+@pytest.mark.parametrize("key", ["Ctrl-D", pytest.param("Ctrl-C", marks=pytest.mark.posix)])
 def test_a_person_talks_to_the_team_in_the_sandbox_and_leaves_nothing_running(key):
     with Child(EXAMPLES / "team_sandbox.py", env=clean_environment(TEAM_MODEL="", **ASCII_LOCALE)) as child:
         child.tell("@coordinator почему?")

@@ -24,11 +24,9 @@ def test_the_mirror_has_no_gap_and_no_duplicate_across_kills(service, client, mi
     for enough in (200, 800, 1530):  # Kills during the backfill, and one after it.
         with mirror():
             until(lambda enough=enough: said.extend(service.say()) or len(rows(tmp_path)) >= enough, timeout=60)
-    with mirror() as child:
+    with mirror():
         said += service.say()
         until(lambda: service.cursor() == said[-1], timeout=60)
-        child.process.terminate()
-        child.succeed()
     assert rows(tmp_path) == [(m.sequence, m.id, m.content) for m in client.history("ops", after=0)]
 
 

@@ -9,7 +9,7 @@ import pytest
 from .support.link import Link
 from .support.waiting import Child, until
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+pytestmark = [pytest.mark.posix, pytest.mark.skipif(sys.platform == "darwin", reason="reads /proc")]
 
 PRELUDE = """
 import json, logging, os, threading

@@ -172,6 +172,7 @@ def test_a_client_keeps_its_connection_until_the_flush_is_over(fake, routes):
     until(lambda: fake.link.open_connections() == 0)
 
 
+@pytest.mark.posix
 def test_under_gevent_a_close_in_a_signal_handler_keeps_the_connection_for_the_flush(fake, routes):
     routes.refused["stream"] = "UNAVAILABLE"
     (sequence,) = fake.backlog(1)
@@ -276,6 +277,7 @@ def test_a_backfill_does_not_hide_a_lasting_outage(service):
 # Forks
 
 
+@pytest.mark.posix
 def test_no_connection_is_open_during_a_fork_and_its_work_asks_for_no_token(service):
     said = service.backlog(2000)
     source = f"""

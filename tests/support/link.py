@@ -4,8 +4,20 @@ import contextlib
 import queue
 import socket
 import struct
+import sys
 import threading
 import time
+
+_RESET_ON_CLOSE = struct.pack("HH" if sys.platform == "win32" else "ii", 1, 0)  # struct linger: on, for 0 seconds.
+
+
+def _wake_reader(end):
+    """End the ``recv`` that another thread is blocked in. On Windows, only closing the socket does that."""
+    with contextlib.suppress(OSError):
+        if sys.platform == "win32":
+            end.close()
+        else:
+            end.shutdown(socket.SHUT_RD)
 
 
 class Link:
@@ -33,8 +45,8 @@ class Link:
             self._frozen |= self._sockets  # A relay that is slow to wake must not carry one more call.
             for end in self._sockets:
                 with contextlib.suppress(OSError):
-                    end.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
-                    end.shutdown(socket.SHUT_RD)  # Wakes the relay, which then closes with a TCP reset.
+                    end.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _RESET_ON_CLOSE)
+                _wake_reader(end)  # The relay then closes with a TCP reset.
 
     def freeze(self):
         """Leave today's connections open, and drop all that they carry."""
@@ -45,7 +57,7 @@ class Link:
         return len(self._sockets) // 2
 
     def close(self):
-        with contextlib.suppress(OSError):  # This wakes the accepting thread on Linux, and macOS refuses it.
+        with contextlib.suppress(OSError):  # This wakes the accepting thread on Linux, and other systems refuse it.
             self._listener.shutdown(socket.SHUT_RDWR)
         self._listener.close()
         self.reset()
@@ -89,8 +101,7 @@ class Link:
                 if source not in self._frozen:
                     sink.sendall(chunk)
         for end in (source, sink):
-            with contextlib.suppress(OSError):
-                end.shutdown(socket.SHUT_RD)
+            _wake_reader(end)
 
     def _delayed(self, source):
         in_flight = queue.SimpleQueue()
