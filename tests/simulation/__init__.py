@@ -6,14 +6,17 @@
 A seed decides the options, the faults and the order in which threads run. On the same code and the same
 version of Python, it does the same every time. The SDK does not know that it is simulated.
 
-    scheduler       which thread runs next, the clock, and the checks for hangs and lost wake-ups
+    scheduler       which thread runs next, the clock, and the check for hangs
+    wake_ups        the check for lost wake-ups
     stand_ins       threads, locks, conditions and an event loop that obey the scheduler
     stalls          pauses between the SDK's lines, and the check for loops that spin
-    process         puts those in place, simulates forks, and resets the SDK's globals between seeds
+    kernel          forks, as the parent sees them
+    process         puts those in place, and resets the SDK's globals between seeds
     network         gRPC channels that lead to the fake's service, and their faults
     world           the story of a seed, and the checks that hold for every application
     subscribers     applications that read a subscription
     agents          applications that are agents
+    texts           agents that post long texts and notes
     scenarios       which applications meet which events
     seeds           the seeds that once failed
     private         every private name of the SDK that the simulation uses

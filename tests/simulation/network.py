@@ -10,6 +10,7 @@ from .private import REQUESTS, InMemoryService, Refusal, pb
 from .scheduler import sim
 
 ADDRESS = "chat.test:1"
+MAX_CONTENT = 600
 _NOT_CONNECTED = "failed to connect to all addresses"
 
 
@@ -22,11 +23,11 @@ class Status(grpc.RpcError):
 
 
 class Network:
-    """A token is its agent's name. ``observer`` is told of each stream and ACK before the service is."""
+    """A token is its agent's name. ``observer`` is told of each stream and each ACK."""
 
-    def __init__(self, seed, observer, max_content=None):
+    def __init__(self, seed, observer):
         self.dice = random.Random(f"network {seed}")
-        self.service = InMemoryService(self.dice.choice([3, 200]), 100, max_content)
+        self.service = InMemoryService(self.dice.choice([3, 200]), 100, MAX_CONTENT)
         self.observer = observer
         self.channels = []
         """Those that are open."""
@@ -36,10 +37,11 @@ class Network:
         self._longest_delay = self.dice.choice([0.0002, 0.003, 0.03])
 
     def open_channel(self, target, options=()):
+        if target != ADDRESS:  # The SDK keeps one channel that never dials.
+            return object()
         channel = Channel(self)
-        if target == ADDRESS:  # The SDK also keeps a channel that never dials.
-            sim.note("opens a channel")
-            self.channels.append(channel)
+        sim.note("opens a channel")
+        self.channels.append(channel)
         sim.preempt()
         return channel
 
@@ -67,6 +69,11 @@ class Network:
             if not channel.is_silent:
                 channel.end_calls("UNAVAILABLE", "connection reset")
 
+    def share_with_a_child(self):
+        """A forked child has copies of the sockets. Once its threads have started, it reads from them for a while."""
+        for channel in self.channels:
+            channel.robbed_between = (sim.now + 0.0001, sim.now + 0.1)
+
     def heal(self):
         """A connection that has gone silent stays so."""
         self.is_down = False
@@ -79,6 +86,7 @@ class Channel:
         self.owner = sim.current.owner
         self.is_closed = False
         self.is_silent = False
+        self.robbed_between = (0.0, 0.0)
         self.calls = []
         self.streams = []
 
@@ -97,6 +105,7 @@ class Channel:
     def unary_stream(self, path, request_serializer):
         def subscribe(request, metadata):
             self._begin("Subscribe")
+            self.network.observer.on_new_stream(self.owner)
             return Stream(self, request, _agent(metadata))
 
         return subscribe
@@ -114,8 +123,7 @@ class Channel:
             return
         sim.note("closes a channel")
         self.is_closed = True
-        if self in self.network.channels:
-            self.network.channels.remove(self)
+        self.network.channels.remove(self)
         self.end_calls("CANCELLED", "Channel closed!")
         for stream in self.streams:
             stream.cancel()
@@ -245,6 +253,10 @@ class Stream:
         sim.call_later(self._last_arrives_at - sim.now, lambda: self._arrive(item))
 
     def _arrive(self, item):
+        start, end = self.channel.robbed_between
+        if start < sim.now < end and isinstance(item, bytes) and self._network.dice.random() < 0.5:
+            sim.trace("a forked child takes a frame")
+            return
         self._arrived.append(item)
         self._wake_reader()
 

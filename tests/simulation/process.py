@@ -22,17 +22,22 @@ import grpc
 import tenacity  # noqa: F401 - the SDK imports it late, which must not fall into one seed and not the next.
 from google.protobuf.internal import well_known_types
 
-from . import stand_ins
+from . import kernel, stand_ins
 from .scheduler import sim
 from .stalls import rewrite_on_import, stalls
+from .wake_ups import wake_for_nothing
 
 _EPOCH = 1_700_000_000
 _CONTAINERS = (dict, list, set, collections.deque, weakref.WeakKeyDictionary, weakref.WeakValueDictionary)
 
 _ids = random.Random()
-_fork_hooks = collections.defaultdict(list)
 _saved_state = []
 _caches = []
+
+
+class _LogToTrace(logging.Handler):
+    def handle(self, record):
+        sim.note(f"logs {record.levelname}: {record.getMessage()}")
 
 
 def install():
@@ -42,9 +47,7 @@ def install():
     _replace_clocks()
     uuid.uuid4 = lambda: uuid.UUID(int=_ids.getrandbits(128), version=4)
     os.urandom = _ids.randbytes
-    os.register_at_fork = _register_at_fork
-    # With gRPC's fork support on, the SDK asks the real kernel about forks.
-    os.environ["GRPC_ENABLE_FORK_SUPPORT"] = "0"
+    kernel.install(_is_rewritten)
     sys.unraisablehook = lambda unraisable: sim.fail(f"Python ignored {unraisable.exc_value!r}")
 
     rewrite_on_import(_is_rewritten)
@@ -53,8 +56,9 @@ def install():
     for name, module in sys.modules.copy().items():
         if _is_rewritten(name):
             _save(vars(module), seen)
-    logging.getLogger("laichat_client").setLevel(logging.INFO)
-    logging.getLogger("laichat_client").propagate = False
+    log = logging.getLogger("laichat_client")
+    log.setLevel(logging.INFO)
+    log.addHandler(_LogToTrace())
 
     # The collector would run finalizers at a point that depends on the seeds before.
     gc.disable()
@@ -70,9 +74,14 @@ def run(seed, scenario, tracing):
     concurrent.futures.ThreadPoolExecutor._counter = itertools.count().__next__  # It numbers the threads' names.
     main = stand_ins.Thread(target=scenario, name="main")
     main.is_the_sdks = False
-    failure = sim.run(seed, main, tracing)
-    _restore()
+    failure = sim.run(seed, main, wake_for_nothing, tracing)
+    dial_with(None)
     gc.collect()
+    failure = failure or _find_leak()
+    _restore()
+    if failure:
+        gc.collect()
+        gc.freeze()  # What a failed seed has left behind is no leak of the next one.
     return failure
 
 
@@ -80,19 +89,12 @@ def dial_with(open_channel):
     grpc.insecure_channel = open_channel
 
 
-def fork(at_the_fork):
-    """Do what the parent's side of ``os.fork`` does."""
-    for hook in reversed(_fork_hooks["before"]):
-        hook()
-    at_the_fork()
-    for hook in _fork_hooks["after_in_parent"]:
-        hook()
-
-
-def _register_at_fork(**hooks):
-    for when, hook in hooks.items():
-        if _is_rewritten(getattr(hook, "__module__", None) or ""):
-            _fork_hooks[when].append(hook)
+def _find_leak():
+    """The scenario has ended, so only a global of the SDK's can still hold on to anything."""
+    models = sys.modules["laichat_client"].Topic, sys.modules["laichat_client"].Message
+    if any(isinstance(one, models) for one in gc.get_objects()):  # That leaves out what was frozen after the import.
+        return "a global keeps a closed subscription or client alive"
+    return None
 
 
 def _is_rewritten(module):

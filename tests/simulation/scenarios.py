@@ -1,7 +1,9 @@
 """Which applications meet which events. Each scenario has its own seeds, so a new one takes none from the others."""
 
 from .agents import Member
+from .scheduler import sim
 from .subscribers import Reading, Subscriber
+from .texts import Texts, Writer
 from .world import PROMPT
 
 EVERY_WAY = [Reading.loop, Reading.poll, Reading.batches, Reading.drain, Reading.flush]
@@ -20,8 +22,13 @@ def _subscriber(world, ways, **options):
 
     if world.dice.random() < 0.7:
         burst()
-    endings = [subscriber.stop, subscriber.close, subscriber.close_client, subscriber.call]
-    return subscriber, [burst] * 3 + world.faults() + world.dice.sample(endings, world.dice.randrange(3))
+    endings = [subscriber.stop, subscriber.close, subscriber.close_client, subscriber.signal]
+    return subscriber, [
+        burst,
+        burst,
+        burst,
+        world.dice.choice([subscriber.call, subscriber.look]),
+    ] + world.faults() + world.dice.sample(endings, world.dice.randrange(3))
 
 
 def loop(world):
@@ -60,6 +67,19 @@ def forks(world):
     world.play([*events, *rarely, world.fork, world.fork, subscriber.call])
 
 
+def forks_without_hooks(world):
+    _, events = _subscriber(world, EVERY_WAY)
+
+    def fork_amid_messages():
+        world.fork_without_hooks()
+        for _ in range(world.dice.randrange(5)):
+            sim.sleep(0.01 * world.dice.random())
+            world.say()
+
+    rarely = world.dice.choice([[], [world.takeover], [world.restore], [world.fork]])
+    world.play([*events, *rarely, fork_amid_messages, fork_amid_messages])
+
+
 def all_topics(world):
     subscriber, events = _subscriber(world, EVERY_WAY, all_topics=True)
 
@@ -70,18 +90,18 @@ def all_topics(world):
     world.play([*events, *rarely, new_topic, new_topic, subscriber.stop], patience=PROMPT + NEW_TOPIC_INTERVAL)
 
 
-def _team(world, names, **options):
+def _team(world, names, kind=Member, **options):
     """Add topics with a few questions. Return their agents, and the events that every team meets."""
     for _ in range(world.dice.choice([1, 1, 2])):
         world.add_topic()
-    members = [Member(world, name, **options) for name in names]
+    members = [kind(world, name, **options) for name in names]
 
     def questions():
         for _ in range(world.dice.choice([1, 2, 4]) if len(names) == 1 else 1):
             world.say(f"{world.dice.choice(names)} {world.dice.randrange(3)}")
 
     questions()
-    return members, [questions] * 2 + world.faults()
+    return members, [questions, questions, members[0].look, *world.faults()]
 
 
 def agent(world):
@@ -111,10 +131,21 @@ def agents_ask(world):
     world.play([*events, world.dice.choice([events[0], events[0], members[0].stop, world.end_a_stream])])
 
 
+def long_texts(world):
+    texts = Texts(world)
+    asks = world.dice.random() < 0.4
+    members, events = _team(world, ["ann", "bob"], Writer, texts=texts, asks=asks, is_async=world.dice.random() < 0.2)
+    # If a restore removes a task, its ask waits until the timeout.
+    restore = [] if asks else [world.restore]
+    rarely = world.dice.choice([members[0].stop, members[0].close_client, world.takeover, *restore])
+    world.play([*events, rarely, *(member.second_writer for member in members)])
+    texts.require_one_each()
+
+
 SCENARIOS = {
     scenario.__name__: scenario
     for scenario in [
-        *(loop, batches, drain, flush, restores, takeovers, forks, all_topics),
-        *(agent, agent_retries, agent_stops, agent_async, agents_ask),
+        *(loop, batches, drain, flush, restores, takeovers, forks, forks_without_hooks, all_topics),
+        *(agent, agent_retries, agent_stops, agent_async, agents_ask, long_texts),
     ]
 }

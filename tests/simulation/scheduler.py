@@ -18,7 +18,8 @@ import greenlet
 START = 1000.0
 LONGEST_RUN = 3600.0
 CLOCK_READ = 1e-6  # Reading the clock takes time, so a loop that waits for a deadline gets past it.
-LONGEST_POLL = 0.21  # A thread that waits no longer than this may count on its timeout to find work.
+MOMENT = 0.001
+STALL = "the end of a stall"
 
 
 class Scheduler:
@@ -27,14 +28,18 @@ class Scheduler:
         self.now = START
         self.current = None
 
-    def run(self, seed, main, tracing):
-        """Run until the main thread ends, and return the first failure or ``None``."""
+    def run(self, seed, main, at_rest, tracing):
+        """Run until the main thread ends, and return the first failure or ``None``.
+
+        ``at_rest`` may be called before the clock jumps, if no thread is stalled. If it returns true, the clock waits.
+        """
         self.dice = random.Random(f"schedule {seed}")
         self.now = START
         self.main = main
+        """The thread that the SDK takes for the main one. A scenario may name another."""
         self.threads = []
         self.failure = None
-        self.woken_for_nothing = None
+        self.runs_alone = None
         self._tracing = tracing
         self._hub = greenlet.getcurrent()
         self._runnable = []
@@ -44,7 +49,8 @@ class Scheduler:
         self._events = 0
         self._stalled = 0
         self._preemption = self.dice.choice([0, 0.02, 0.2])
-        self._spurious_wake_ups = self.dice.choice([0, 0.1, 0.5])
+        self._at_rest = at_rest
+        self._chance_at_rest = self.dice.choice([0, 0.2, 0.5, 0.8])
         self.is_running = True
         self.add(main)
         try:
@@ -72,7 +78,7 @@ class Scheduler:
         thread = self.current
         thread.blocked_on = on
         thread.timeout = math.inf if timeout is None else max(timeout, 0)
-        # A stall between computing a timeout and waiting moves the deadline, and that is no fault of the SDK's.
+        # A stall between computing a timeout and waiting ends the wait late, and that is no fault of the SDK's.
         thread.deadline = self.now + thread.timeout - thread.stalled_for
         thread.stalled_for = 0.0
         if thread.timeout < math.inf:
@@ -99,9 +105,12 @@ class Scheduler:
         thread = self.current
         in_all = thread.stalled_for + seconds
         self._stalled += 1
-        self.block("the end of a stall", seconds)
+        self.block(STALL, seconds)
         self._stalled -= 1
         thread.stalled_for = in_all
+        if handler := thread.signal_handler:
+            thread.signal_handler = None
+            handler()
 
     def until(self, done, timeout):
         """Wait for a condition, and return whether it came true. ``done`` must not call the SDK."""
@@ -115,7 +124,7 @@ class Scheduler:
 
     def preempt(self):
         """Perhaps let another thread go first."""
-        if self.is_running and self._runnable and not self.woken_for_nothing and self.dice.random() < self._preemption:
+        if self.is_running and self._runnable and not self.runs_alone and self.dice.random() < self._preemption:
             self._runnable.append(self.current)
             self._switch()
 
@@ -191,42 +200,22 @@ class Scheduler:
         if not timers or self.now > START + LONGEST_RUN:
             self.fail("the run hangs")
             return
-        is_at_rest = not self._stalled and timers[0][0] > self.now + 0.001
-        if is_at_rest and self.dice.random() < self._spurious_wake_ups:
-            self._wake_for_nothing()
+        is_at_rest = not self._stalled and timers[0][0] > self.now + MOMENT
+        if is_at_rest and self.dice.random() < self._chance_at_rest and self._at_rest():
             return
         self.now = max(self.now, timers[0][0])
         while timers and timers[0][0] <= self.now:
             for callback in heapq.heappop(timers)[2].copy():
                 callback()
 
-    def _wake_for_nothing(self):
-        """Wake a thread that waits on a condition, while all is at rest. It must go straight back to sleep.
-
-        If it finds work, or a deadline that no waiter was watching, somebody forgot to notify it. In an
-        ordinary test, the next timeout or the next message would hide that.
-        """
-        sleepers = [thread for thread in self.threads if getattr(thread.blocked_on, "is_the_sdks", False)]
-        if not sleepers:
-            return
-        thread = self.dice.choice(sleepers)
-        condition = thread.blocked_on
-        if condition.lock.holder:
-            return
-        earliest = min(other.deadline for other in sleepers if other.blocked_on is condition)
-        is_polling = thread.timeout <= LONGEST_POLL
-        where = place(thread)
+    def run_alone(self, thread):
+        """Wake a thread, and run it without a stall until it blocks. Return whether it did anything visible."""
         events = self._events
-        self.trace(f"wakes {thread.name}#{thread.ident} for nothing")
-        self.woken_for_nothing = thread
+        self.runs_alone = thread
         self.wake(thread)
         self._resume(self._runnable.pop())
-        self.woken_for_nothing = None
-        if thread.blocked_on is not condition or self._events != events:
-            if not is_polling:
-                self.fail(f"a lost wake-up: {thread.name} slept at {where}, and had work to do")
-        elif thread.deadline < earliest - 0.001 and place(thread) == where:
-            self.fail(f"a lost wake-up: {thread.name} slept at {where}, and had an earlier deadline")
+        self.runs_alone = None
+        return self._events != events
 
     def _end_threads(self):
         """From now on every wait raises, so that the threads that are left unwind."""
@@ -235,6 +224,7 @@ class Scheduler:
             if thread.greenlet:  # Otherwise it never began.
                 self._resume(thread)
         asyncio._set_running_loop(None)
+        self.main = None
         self.threads.clear()
         self._runnable.clear()
         self._timers.clear()

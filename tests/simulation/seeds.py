@@ -6,10 +6,5 @@ ONCE_FAILED = [
     "all_topics:5",  # A thread in drain() took the wake-up of a thread in get().
 ]
 
-KNOWN_FAILURES = [
-    r"has not handled (1$|\[1\])",
-    r"a fork had to wait for a timeout",
-    r"a lost wake-up: (poll|loop|flush|batches|drain) slept at .*inbox\.py.*had work to do",
-    r"a failure looks like a stop",
-]
+KNOWN_FAILURES = [r"has not handled (1$|\[1\])"]
 """Patterns for failures whose cause is known and not fixed yet. They are counted, and fail no run."""

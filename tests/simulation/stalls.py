@@ -33,19 +33,19 @@ class Stalls:
         limit = int(share * 2**32)
         self.slow[:] = [number * factor & 0xFFFFFFFF < limit for number in self.hashes]
         self._chance = self._dice.choice([0.2, 0.5, 1])
-        self._seconds_left = BUDGET
+        self.seconds = 0.0
         self.count = 0
         self._window_ends_at = 0.0
         self._rounds = 0
 
     def stall(self, statement):
         dice = self._dice
-        if not sim.is_running or sim.woken_for_nothing or self.count >= _MOST_STALLS or dice.random() > self._chance:
+        if not sim.is_running or sim.runs_alone or self.count >= _MOST_STALLS or dice.random() > self._chance:
             return
         if dice.random() < 0.2:  # Otherwise a busy line would use up all the stalls.
             self.slow[statement] = False
-        seconds = min(dice.choice([0.00001, 0.002, 0.02, 0.2]) * dice.random(), self._seconds_left / 4)
-        self._seconds_left -= seconds
+        seconds = min(dice.choice([0.00001, 0.002, 0.02, 0.2]) * dice.random(), (BUDGET - self.seconds) / 4)
+        self.seconds += seconds
         self.count += 1
         sim.stall(seconds)
 

@@ -29,6 +29,8 @@ class Thread:
         self.stalled_for = 0.0
         self.timer = None
         self.timed_out = False
+        self.signal_handler = None
+        """It runs on this thread when the present stall ends, and so between two of the SDK's lines."""
 
         # The checks for leaks read these.
         self._first_owner = owner.get()

@@ -2,8 +2,8 @@
 
 from laichat_client import ALL_TOPICS, ChatError, ClosedError, ConfigError, RpcError
 
-from .scheduler import require, sim
-from .world import PROMPT, Application, spawn
+from .scheduler import STALL, require, sim
+from .world import Application, since, spawn
 
 
 class Subscriber(Application):
@@ -16,6 +16,8 @@ class Subscriber(Application):
         if self.keeps_position:
             self.options["after"] = self.position
         self.longest_work = self.dice.choice([0, 0, 0.003, 0.1])
+        # The SDK's waits on the main thread wake now and then for signals, which would hide a lost wake-up.
+        self.reads_on_main_thread = self.dice.random() < 0.3
         self.reading = None
 
     def position(self, topic):
@@ -52,7 +54,10 @@ class Subscriber(Application):
         self.reading = reading
         if run.was_stopped:
             sub.stop()
-        for thread in [spawn(way.__name__, reading.read, way) for way in self.ways]:
+        reading.threads = [spawn(way.__name__, reading.read, way) for way in self.ways]
+        if self.reads_on_main_thread:
+            sim.main = reading.threads[0]
+        for thread in reading.threads:
             thread.join()
         reading.close()
 
@@ -68,6 +73,19 @@ class Subscriber(Application):
     def flush(self):
         if self.reading:
             self.world.errand("flusher", self.reading.flush_now)
+
+    def signal(self):
+        """A signal handler interrupts the main thread between two lines, and ends the subscription."""
+        reading = self.reading
+        if reading and sim.main in reading.threads and sim.until(lambda: sim.main.blocked_on is STALL, 0.5):
+            if reading is not self.reading:
+                return
+            reading.run.was_stopped = True
+            sim.main.signal_handler = self.dice.choice([reading.stop, reading.close])
+
+    def look(self):
+        if self.reading:
+            self.world.errand("monitor", self.reading.look)
 
     def is_explained(self, run, error):
         if isinstance(error, ConfigError):
@@ -86,6 +104,7 @@ class Reading:
 
     def __init__(self, subscriber, run, sub):
         self.run = run
+        self.threads = []
         self.topics_at_start = _topic_ids(subscriber.world.service, sub.stats())
         self._subscriber = subscriber
         self._world = subscriber.world
@@ -95,6 +114,7 @@ class Reading:
         self._received = set()
         self._marked = set()
         self._topics_at_stop = None
+        self._busy_at = 0.0
 
     def read(self, way):
         run = self.run
@@ -106,9 +126,13 @@ class Reading:
             require(self._subscriber.is_explained(run, error), f"{way.__name__} raised {error!r}")
         else:
             require(run.was_stopped, "a failure looks like a stop: the loop just ended")
+        require(
+            not self._world.is_calm or since(max(run.stopped_at, self._busy_at)) < 0.8, "a stop was slow to end a loop"
+        )
 
     def stop(self):
         self._sub.stop()
+        self.run.note_stop()
         if self._subscriber.all_topics:
             self._topics_at_stop = self._topics_at_stop or len(self._sub.stats())
 
@@ -118,8 +142,13 @@ class Reading:
         if self._topics_at_stop:
             require(len(self._sub.stats()) == self._topics_at_stop, "a topic was added after the stop")
         if self._is_undisturbed():
-            require(sim.now - began < PROMPT, "close() had to wait for a timeout")
+            require(since(began) < 0.8, "close() had to wait for a timeout")
             self._require_stored(self._marked, "close()")
+
+    def look(self):
+        stats = self._sub.stats()
+        for topic in stats.values() if isinstance(stats, dict) else [stats]:
+            require(topic.queued <= self._subscriber.options["max_queued"], "the queue is longer than max_queued")
 
     # The ways to read
 
@@ -190,7 +219,7 @@ class Reading:
             return
         sim.note("flush() returns")
         if self._is_undisturbed():
-            require(sim.now - began < PROMPT, "flush() had to wait for a timeout")
+            require(since(began) < 0.8, "flush() had to wait for a timeout")
             self._require_stored(marked, "flush()")
 
     # What they share
@@ -201,6 +230,7 @@ class Reading:
     def _receive(self, d):
         message = d.message
         self._world.advance(f"gets {message.sequence}")
+        require(since(self.run.stopped_at) < 0.001, f"{message.sequence} was handed out after the stop")
         if self._is_undisturbed():
             require(message.id not in self._received, f"{message.sequence} was handed out twice")
         # Another thread could mark the message between its replay and this check.
@@ -216,6 +246,7 @@ class Reading:
         self._subscriber.handled.update(ids)
         counted = self._sub.mark_processed(deliveries if len(deliveries) > 1 else deliveries[0])
         self._world.advance(f"has marked {[d.message.sequence for d in deliveries]}: {counted}")
+        self._busy_at = sim.now
         if counted:
             self._marked.update(ids)
         else:

@@ -8,14 +8,15 @@ A world is **calm** until the network or the service has failed. More is promise
 handed out twice, nothing times out, and nothing takes long.
 """
 
-import logging
+import math
 import random
+import sys
 import uuid
 from types import SimpleNamespace
 
 from laichat_client import AuthorType, Backoff, Client, ClosedError, RpcError, SubscriptionReplacedError
 
-from . import process
+from . import kernel, process
 from .network import ADDRESS, Call, Network
 from .private import Refusal, pb
 from .scheduler import place, require, sim
@@ -28,8 +29,6 @@ PROMPT = BUDGET + 0.8
 PATIENT = 200.0
 OUTAGES = ["UNAVAILABLE", "DEADLINE_EXCEEDED", "RESOURCE_EXHAUSTED", "INTERNAL"]
 
-_log = logging.getLogger("laichat_client")
-
 
 def spawn(name, target, *args):
     """Start a thread of the scenario's own."""
@@ -39,21 +38,15 @@ def spawn(name, target, *args):
     return thread
 
 
-class _Trace(logging.Handler):
-    def createLock(self):
-        self.lock = None
-
-    def handle(self, record):
-        sim.note(f"logs {record.levelname}: {record.getMessage()}")
-
-
-_log.addHandler(_Trace())
+def since(moment):
+    """Return the seconds since then that no stall can explain."""
+    return sim.now - moment - stalls.seconds
 
 
 class World:
-    def __init__(self, seed, *, max_content=None):
+    def __init__(self, seed):
         self.dice = random.Random(f"world {seed}")
-        self.network = Network(seed, self, max_content)
+        self.network = Network(seed, self)
         self.service = self.network.service
         self.applications = {}
         self.is_calm = True
@@ -162,6 +155,10 @@ class World:
             if message.sequence <= sequence and self.applications[agent].owes(message):
                 sim.fail(f"{agent} acknowledged {sequence}, and has not handled {message.sequence}")
 
+    def on_new_stream(self, run):
+        # It could evict the subscriber that follows this one. Only a fork's pause must be undone.
+        require(since(run.stopped_at) < 0.001 or self.has_forked, "a stream was opened after the stop")
+
     def on_subscribe(self, agent, topic_id, run):
         self.advance(f"{agent} subscribes to {self.service.topics[topic_id].slug}")
         victim = self._rivals.get(self.service.streams[topic_id].get(agent))
@@ -186,13 +183,19 @@ class World:
         def at_the_fork():
             sim.note("FORKS")
             require(not self.network.channels, "a channel spans a fork")
-            require(not self.is_calm or sim.now - began < PROMPT, "a fork had to wait for a timeout")
+            require(not self.is_calm or since(began) < 1, "a fork had to wait for a timeout")
             sim.sleep(self.dice.choice([0, 0.005]))
             require(not self.network.channels, "a channel was opened during a fork")
 
         began = sim.now
         self.has_forked = True
-        self.errand("forker", lambda: process.fork(at_the_fork))
+        self.errand("forker", lambda: kernel.fork(at_the_fork))
+
+    def fork_without_hooks(self):
+        if sys.platform == "linux":  # Elsewhere, gRPC starts no threads in such a child.
+            self.is_calm = False
+            kernel.fork_without_hooks()
+            self.network.share_with_a_child()
 
     def restore(self):
         """The database goes back to a backup, and new messages take the lost ones' sequences."""
@@ -256,8 +259,14 @@ class Run:
         self.application = application
         self.client = Client(ADDRESS, application.name, insecure=True, timeout=TIMEOUT)
         self.was_stopped = False
+        self.stopped_at = math.inf
+        """When ``stop`` returned."""
         self.was_replaced = False
         self.client_was_closed = False
+
+    def note_stop(self):
+        self.stopped_at = min(self.stopped_at, sim.now)
+        sim.note("stop() has returned")
 
     def threads(self):
         return [thread for thread in sim.threads if thread.owner is self and thread.is_the_sdks]
