@@ -70,11 +70,16 @@ def pages_after(
     fetch: Fetch, topic_id: str, after: int, limit: int = MAX_SEQUENCE, *, page_bytes: int | None = None
 ) -> Iterator[Page]:
     """Yield the pages that follow a sequence, oldest first. With ``page_bytes``, none is much larger than that."""
+    pages = _pages(fetch, topic_id, "after_sequence", after or 1, limit, page_bytes)
     if after == 0:
         # No bound says "from the start", so the one message that could have sequence 1 is fetched apart.
+        # Ask for it second. If it were asked for first and posted just afterwards, both calls would miss it.
+        fetched = list(islice(pages, 1))
         for page in _pages(fetch, topic_id, "before_sequence", 2, 1):
             yield Page(page.messages, has_more=True)
-    yield from _pages(fetch, topic_id, "after_sequence", after or 1, limit, page_bytes)
+        if fetched:
+            yield fetched.pop()  # Taken out, so that the page is not kept for the whole walk.
+    yield from pages
 
 
 def _page(response: pb.RawHistoryResponse) -> Page:
