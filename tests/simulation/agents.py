@@ -241,14 +241,11 @@ class Member(Application):
             else:
                 agent.run()
         except HandlerError as error:
-            require(
-                not self.has_on_error and (shift.has_given_up or not self.world.is_calm), f"the agent raised {error!r}"
-            )
+            may_give_up = shift.has_given_up or not self.world.is_calm
+            require(may_give_up and not self.has_on_error, f"the agent raised {error!r}")
         except ChatError as error:
-            explained = self.is_explained(run, error) or (
-                not shift.has_begun and self.explains_failed_start(run, error)
-            )
-            require(explained, f"the agent raised {error!r}")
+            explains = self.is_explained if shift.has_begun else self.explains_failed_start
+            require(explains(run, error), f"the agent raised {error!r}")
         else:
             require(run.was_stopped, "a failure looks like a stop: the agent just returned")
         require(not shift.running, "the agent returned while a handler was running")

@@ -23,12 +23,8 @@ def _subscriber(world, ways, **options):
     if world.dice.random() < 0.7:
         burst()
     endings = [subscriber.stop, subscriber.close, subscriber.close_client, subscriber.signal]
-    return subscriber, [
-        burst,
-        burst,
-        burst,
-        world.dice.choice([subscriber.call, subscriber.look]),
-    ] + world.faults() + world.dice.sample(endings, world.dice.randrange(3))
+    events = [burst, burst, burst, world.dice.choice([subscriber.call, subscriber.look])]
+    return subscriber, [*events, *world.faults(), *world.dice.sample(endings, world.dice.randrange(3))]
 
 
 def loop(world):

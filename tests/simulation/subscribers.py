@@ -126,9 +126,8 @@ class Reading:
             require(self._subscriber.is_explained(run, error), f"{way.__name__} raised {error!r}")
         else:
             require(run.was_stopped, "a failure looks like a stop: the loop just ended")
-        require(
-            not self._world.is_calm or since(max(run.stopped_at, self._busy_at)) < 0.8, "a stop was slow to end a loop"
-        )
+        if self._world.is_calm:
+            require(since(max(run.stopped_at, self._busy_at)) < 0.8, "a stop was slow to end a loop")
 
     def stop(self):
         self._sub.stop()
