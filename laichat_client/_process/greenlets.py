@@ -6,6 +6,7 @@ import contextlib
 import functools
 import sys
 import threading
+import warnings
 from collections.abc import Callable, Container, Iterator
 from typing import Any
 
@@ -59,6 +60,9 @@ def _init_grpc() -> None:
     # rest. The pool starts threads only on demand, so a high limit costs nothing.
     pool = gevent.get_hub().threadpool
     pool.maxsize = max(pool.maxsize, _POOL_SIZE)
+    # On Windows gevent runs on libuv, which rounds a wait up to 1 ms and prints a warning. Any of the SDK's waits
+    # can be that short, since the rest of a deadline can. The rounding does no harm, and a user could not avoid it.
+    warnings.filterwarnings("ignore", "libuv only supports millisecond timer resolution", UserWarning)
 
 
 def run_blocking(work: Callable[[], None], awaited: Container[threading.Thread]) -> None:
