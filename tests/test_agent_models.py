@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import contextvars
 import logging
+import os
 import sys
 import threading
 from contextlib import closing, contextmanager
@@ -412,10 +413,12 @@ def test_replies_that_run_no_handler_do_not_count_as_a_loop(fake, agent):
 
 
 def test_the_work_for_a_message_does_not_grow_with_idle_topics(fake):
+    package = f"{os.sep}_agent{os.sep}"
+
     def calls_into_the_sdk(topics):
         agent, calls = Agent(fake.client(f"bot-{len(topics)}"), topics), []
         agent.on_message()(lambda d: None)
-        threading.setprofile(lambda frame, event, _: "/_agent/" in frame.f_code.co_filename and calls.append(event))
+        threading.setprofile(lambda frame, event, _: package in frame.f_code.co_filename and calls.append(event))
         with agent:
             threading.setprofile(None)
             for _ in range(20):
