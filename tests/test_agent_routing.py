@@ -1,5 +1,6 @@
 import functools
 import re
+import threading
 import unicodedata
 
 import pytest
@@ -129,8 +130,13 @@ def test_a_rename_from_anywhere_counts_for_the_very_next_message(server, agent):
 def test_a_backlog_of_mentions_shares_its_lookups(fake):
     last = fake.backlog(500, content="@somebody hello")[-1]
     agent = Agent(fake.client(), ["ops"], workers=4)
+    # A lookup serves only the messages that have arrived, so a slow stream would need more of them.
+    all_arrived = threading.Event()
+    agent.on_message(when=lambda d: not all_arrived.wait(60))(print)
     seen = recording(agent.on_message(mentioned=True))
     with agent:
+        until(lambda: sum(topic.queued + topic.unmarked for topic in agent.stats().values()) == 500, timeout=60)
+        all_arrived.set()
         fake.server.wait_until_processed("bot", fake.server.messages("ops")[-1], timeout=20)
     assert seen == [] and fake.cursor() == last and fake.calls("GetMyParticipant") < 50
 

@@ -78,7 +78,8 @@ def test_a_python_sample_runs(name, chat_server, environment, tmp_path):
         if not re.search(r"for \w+ in sub\b|agent\.run\(\)", source):
             child.succeed()
             return
-        until(lambda: chat_server.cursor("helper", "general") >= 2 or child.process.poll() is not None)
+        # Importing openai alone can take a slow machine many seconds.
+        until(lambda: chat_server.cursor("helper", "general") >= 2 or child.process.poll() is not None, timeout=90)
         child.process.terminate()
         assert child.finish()[::2] == (status_after_terminate(source), "")
     assert len(chat_server.messages("general")) > 2 or not re.search("mentioned=True|You said", source)
