@@ -135,7 +135,7 @@ def test_a_backlog_of_mentions_shares_its_lookups(fake):
     agent.on_message(when=lambda d: not all_arrived.wait(60))(print)
     seen = recording(agent.on_message(mentioned=True))
     with agent:
-        until(lambda: sum(topic.queued + topic.unmarked for topic in agent.stats().values()) == 500, timeout=60)
+        until(lambda: sum(topic.unmarked for topic in agent.stats().values()) == 500, timeout=60)
         all_arrived.set()
         fake.server.wait_until_processed("bot", fake.server.messages("ops")[-1], timeout=20)
     assert seen == [] and fake.cursor() == last and fake.calls("GetMyParticipant") < 50
