@@ -218,7 +218,7 @@ class Workers:
                 self._call_spare_thread()  # This thread may have been the spare one, and have watched the retries.
                 return job, attempt
             next_due = self._schedule.next_due(now)
-            self._has_work.wait(None if next_due is None else next_due - now)
+            self._has_work.wait(None if next_due is None else next_due - monotonic())
         return None
 
     def _record_outcome(self, job: Job, attempt: Attempt, outcome: Outcome) -> None:
