@@ -50,7 +50,7 @@ def answer(data: dict[str, Any]) -> None:
     message = Message.from_dict(data)
     try:
         client.reply(message, f"You said: {message.content}")
-    except (ValueError, InvalidArgumentError, MessageTooLargeError):  # The text was refused.
+    except (InvalidArgumentError, MessageTooLargeError):  # A paste can be too long even for 50 parts.
         client.reply(message, "Sorry, I cannot repeat that.")
 
 

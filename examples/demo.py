@@ -6,7 +6,7 @@
 import math
 import threading
 
-from laichat_client import AuthorType, InvalidArgumentError, MessageTooLargeError, Subscription
+from laichat_client import AuthorType, Subscription
 from laichat_client.testing import FakeChatServer
 
 QUESTIONS = ["Is the build green?", "Who is on call?", "Is the disk full?", "May I deploy?"]
@@ -15,10 +15,7 @@ QUESTIONS = ["Is the build green?", "Who is on call?", "Is the disk full?", "May
 def answer_questions(sub: Subscription) -> None:
     for d in sub:
         if d.message.author_type is AuthorType.HUMAN:  # The script's own replies are delivered too.
-            try:
-                result = d.reply(f"You asked: {d.message.content}", timeout=math.inf)  # Wait out an outage.
-            except (ValueError, InvalidArgumentError, MessageTooLargeError):  # The text was refused.
-                result = d.reply("Sorry, I cannot repeat that.", timeout=math.inf)
+            result = d.reply("I will find out.", timeout=math.inf)  # Wait out an outage.
             arrival = "replayed" if d.replay else "live"
             outcome = "answered before, nothing posted" if result.duplicated else "answered"
             print(f"  #{d.message.sequence} {d.message.content!a} ({arrival}): {outcome}")

@@ -17,10 +17,17 @@ import openai
 from dbos import DBOS, SetWorkflowID
 from tenacity import before_sleep_log, retry, retry_if_not_exception_type, wait_exponential
 
-from laichat_client import Agent, Client, Delivery, InvalidArgumentError, NotFoundError, ReplyDepthError
+from laichat_client import (
+    Agent,
+    Client,
+    Delivery,
+    InvalidArgumentError,
+    MessageTooLargeError,
+    NotFoundError,
+    ReplyDepthError,
+)
 
 STEPS = ("Outline a report on this.", "Write the report from this outline.", "Correct this report, and shorten it.")
-MAX_TEXT = 4000  # Of one message. `laichat verify` finds what your server takes.
 MAX_PROMPT = 20_000  # A model may refuse a long prompt with a 429, which would be retried for ever.
 
 log = logging.getLogger("reports")
@@ -63,11 +70,9 @@ def think(instructions: str, prompt: str) -> str:
 @DBOS.step()
 @persistently
 def post(question_id: str, text: str) -> None:
-    if len(text) > MAX_TEXT:
-        text = text[: MAX_TEXT - 20] + "\n[cut: too long]"
     try:
         client.reply(question_id, text)
-    except (ValueError, InvalidArgumentError):  # The text is blank, or the service cannot store it.
+    except (ValueError, InvalidArgumentError, MessageTooLargeError):  # It is blank, or too long even for 50 parts.
         client.reply(question_id, "Sorry, I could not write that report.")
 
 
@@ -84,7 +89,7 @@ def write_report(question_id: str, question: str) -> None:
 
 def start_report(d: Delivery) -> None:
     with SetWorkflowID(d.message.id):  # A replay finds this workflow, and starts no second one.
-        DBOS.start_workflow(write_report, d.message.id, d.message.content[:MAX_PROMPT])
+        DBOS.start_workflow(write_report, d.message.id, d.message.content)
 
 
 if __name__ == "__main__":

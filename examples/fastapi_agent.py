@@ -22,8 +22,8 @@ async def lifespan(app: FastAPI) -> AsyncIterator[None]:
 app = FastAPI(lifespan=lifespan)
 
 
-@agent.on_message(r"^/status\b")
-async def status(d: Delivery) -> None:
+@agent.on_command("status")
+async def status(d: Delivery, argument: str) -> None:
     try:
         async with app.state.http.get(os.environ["STATUS_URL"]) as response:
             text = f"The site answers with {response.status}."

@@ -8,11 +8,13 @@
     curl -H "Authorization: Bearer $SITE_API_KEY" -H 'Idempotency-Key: deploy-17' \\
          --json '{"content": "Deployed."}' localhost:8000/messages
 
-After a 503 the post may have been stored. Repeat it with the same Idempotency-Key, and it is stored once.
+A page has whole texts, newest first. For the next page, pass its "before", until that is null.
+After a 503 the post may have been stored. Send the same text with the same Idempotency-Key, and it is stored once.
 """
 
 import hashlib
 import hmac
+import json
 import os
 
 from flask import Flask, abort, request
@@ -24,6 +26,7 @@ import laichat_client as chat
 TOPIC = os.environ["SITE_TOPIC"]  # Not the caller's choice: the token opens every topic.
 API_KEY = os.environ["SITE_API_KEY"]
 MAX_PAGE = 100
+LOOK_BACK = 100  # A long text may begin before the page on which it ends.
 
 # This does no I/O, and each forked worker dials for itself. Keep the timeout below gunicorn's.
 client = chat.Client.from_env(timeout=5)
@@ -48,25 +51,24 @@ def history() -> ResponseReturnValue:
         abort(400, "limit and before must be integers")
     if limit < 1 or (before or 0) < 0:
         abort(400, "limit and before must be positive")
-    return {"messages": [m.to_dict() for m in client.history(TOPIC, before=before, limit=limit)]}
+    stored = list(client.history(TOPIC, before=before, limit=limit + LOOK_BACK))
+    start = stored[limit - 1].sequence if len(stored) > limit else 0
+    texts = [text.to_dict() for text in chat.whole_texts(reversed(stored)) if text.sequence >= start]
+    return {"messages": texts[::-1], "before": start or None}
 
 
 @app.post("/messages")
 def post() -> ResponseReturnValue:
     try:
         content = request.get_json()["content"].strip()
-        content.encode()  # JSON can hold half of a surrogate pair, which is no text.
-    except (AttributeError, KeyError, TypeError, ValueError):
+    except (AttributeError, KeyError, TypeError):
         content = ""
-    if not content or "\0" in content:  # The service cannot store NUL, so the SDK raises ValueError for it.
+    if not content:
         abort(400, 'the body must be {"content": "some text"}')
     # All of the agent's posts share one space of keys. If callers have accounts, hash the account in too.
     given = request.headers.get("Idempotency-Key")
-    key = "site-" + hashlib.sha256(given.encode()).hexdigest()[:32] if given else None
-    result = client.post_message(TOPIC, content, idempotency_key=key)
-    if result.duplicated and result.message.content != content:
-        abort(409, "this Idempotency-Key was used for another message")
-    return result.message.to_dict(), 201
+    key = "site-" + hashlib.sha256(json.dumps([given, content]).encode()).hexdigest()[:32] if given else None
+    return client.post_message(TOPIC, content, idempotency_key=key, split=True).message.to_dict(), 201
 
 
 @app.errorhandler(chat.ChatError)
@@ -75,8 +77,6 @@ def chat_failed(error: chat.ChatError) -> ResponseReturnValue:
     match error:
         case chat.InvalidArgumentError() | chat.MessageTooLargeError():
             return {"error": "the chat service refused the request"}, 400
-        case chat.IdempotencyConflictError():
-            return {"error": "this Idempotency-Key was used for another message"}, 409
         case chat.UnavailableError() | chat.DeadlineExceededError() | chat.ResourceExhaustedError():
             return {"error": "the chat service is unavailable"}, 503, {"Retry-After": "5"}
         case _:  # A refused token or a missing topic is the site's fault, not the caller's.

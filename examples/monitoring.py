@@ -87,7 +87,7 @@ def build_agent(client: Client, topic: str) -> Agent:
     async def echo(d: Delivery) -> None:
         try:
             await d.aio.reply(f"You said: {d.message.content}")
-        except (ValueError, InvalidArgumentError, MessageTooLargeError):  # The text was refused.
+        except (InvalidArgumentError, MessageTooLargeError):  # A paste can be too long even for 50 parts.
             await d.aio.reply("Sorry, I cannot repeat that.")
 
     return agent

@@ -17,10 +17,10 @@ OUTAGES = (chat.UnavailableError, chat.DeadlineExceededError, chat.ResourceExhau
 
 
 def answer(d: chat.Delivery) -> None:
-    if d.message.author_type is chat.AuthorType.HUMAN:  # The script's own replies are delivered too.
+    if d.message.author_type is chat.AuthorType.HUMAN:  # Agents' replies, parts and notes come too.
         try:
             d.reply(f"You said: {d.message.content}")
-        except (ValueError, chat.InvalidArgumentError, chat.MessageTooLargeError):  # The text was refused.
+        except (chat.InvalidArgumentError, chat.MessageTooLargeError):  # A paste can be too long even for 50 parts.
             d.reply("Sorry, I cannot repeat that.")
 
 

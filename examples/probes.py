@@ -91,7 +91,7 @@ if __name__ == "__main__":
         def echo(d: Delivery) -> None:
             try:
                 d.reply(f"You said: {d.message.content}")
-            except (ValueError, InvalidArgumentError, MessageTooLargeError):  # The text was refused.
+            except (InvalidArgumentError, MessageTooLargeError):  # A paste can be too long even for 50 parts.
                 d.reply("Sorry, I cannot repeat that.")
 
         run_with_probes(agent, args.host, args.port, args.hung_after)

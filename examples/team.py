@@ -9,7 +9,7 @@ LAICHAT_* variables of the agent of that name:
 
 Without a model, a plain function answers. For a model at any OpenAI-compatible address:
 
-    pip install 'pydantic-ai-slim[openai]'
+    pip install openai
     export TEAM_MODEL=NAME OPENAI_BASE_URL=http://localhost:8000/v1 OPENAI_API_KEY=KEY
 """
 
@@ -17,70 +17,61 @@ import argparse
 import os
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from typing import Any
 
-from laichat_client import Agent, Client, Delivery, InvalidArgumentError
+from laichat_client import Agent, Client, Delivery, InvalidArgumentError, MessageTooLargeError
 
 COORDINATOR = "You lead a team. Answer the last question with one conclusion. Say if a specialist gave no answer."
 SPECIALISTS = {
     "dba": "You are a database specialist. Report what you find about the last question.",
     "netops": "You are a network specialist. Report what you find about the last question.",
 }
+FINDINGS = "\n\nFindings:\n"
 MAX_AGE = 3600  # After a long stop, nobody is waiting for the old answers any more.
-MAX_TEXT = 4000  # Of one message. `laichat verify` finds what your server takes.
-MAX_TRANSCRIPT = 20_000  # A model may refuse a long prompt with a 429, which would be retried for ever.
+MAX_FINDING = 8000  # A model may refuse a long prompt with a 429, which would be retried for ever.
 
-Model = Callable[[str, str], Awaitable[str]]
+Model = Callable[[str, list[Any]], Awaitable[str]]
 
 if os.environ.get("TEAM_MODEL"):
     import openai  # type: ignore[import-not-found, unused-ignore]
-    import pydantic_ai  # type: ignore[import-not-found, unused-ignore]
 
     # One client serves every call, because all async handlers run on one event loop.
-    llm = pydantic_ai.Agent(f"openai-chat:{os.environ['TEAM_MODEL']}")
+    llm = openai.AsyncOpenAI()
     # These mean that the model is down or busy, so the agent waits instead of giving up.
     OUTAGES: list[type[Exception]] = [openai.APIConnectionError, openai.InternalServerError, openai.RateLimitError]
 
-    async def ask_model(instructions: str, prompt: str) -> str:
+    async def ask_model(instructions: str, chat: list[Any]) -> str:
         """Raise ValueError if the prompt may be what the model or its gateway refuses."""
+        messages = [{"role": "system", "content": instructions}, *chat]
         try:
-            return str((await llm.run(prompt, instructions=instructions)).output)
-        except pydantic_ai.ModelHTTPError as error:
-            if error.status_code in (401, 429) or error.status_code >= 500:  # A bad key, or an outage.
+            result = await llm.chat.completions.create(model=os.environ["TEAM_MODEL"], messages=messages)
+        except openai.APIStatusError as error:
+            if isinstance(error, (*OUTAGES, openai.AuthenticationError)):
                 raise
             raise ValueError(f"the model refused: {error}") from error
-        except pydantic_ai.UnexpectedModelBehavior as error:
-            raise ValueError("the model's answer is empty or filtered") from error
+        return "".join(choice.message.content or "" for choice in result.choices)
 
 else:
     OUTAGES = []
 
-    async def ask_model(instructions: str, prompt: str) -> str:
+    async def ask_model(instructions: str, chat: list[Any]) -> str:
         if instructions == COORDINATOR:
-            return "Here is what the team found.\n" + prompt.rpartition("Findings:\n")[2]
-        return f"I see nothing wrong on my side (lines read: {len(prompt.splitlines())})."
+            return f"Here is what the team found.\n{chat[-1]['content'].rpartition(FINDINGS)[2]}"
+        return f"I see nothing wrong on my side (turns read: {len(chat)})."
 
 
-def cut(text: str) -> str:
-    """Keep both ends, since the question may stand before or after a pasted log."""
-    if len(text) <= MAX_TEXT:
-        return text
-    end = MAX_TEXT // 2 - 10
-    return f"{text[:end]}\n[cut: too long]\n{text[-end:]}"
-
-
-async def transcript(d: Delivery) -> str:
-    lines = [f"{author.name}: {cut(message.content)}" for message, author in await d.aio.context()]
-    return "\n".join(lines)[-MAX_TRANSCRIPT:]
-
-
-async def answer(d: Delivery, model: Model, instructions: str, *prompts: str) -> None:
-    """Post the first usable answer. The last try is the question alone, in case another's text is what is refused."""
-    for prompt in (*prompts, cut(d.message.content)):
-        with suppress(ValueError, InvalidArgumentError):  # The prompt was refused, or the answer cannot be posted.
-            await d.aio.reply(cut(await model(instructions, prompt)))
+async def answer(d: Delivery, model: Model, instructions: str, findings: str = "") -> None:
+    """Post the first usable answer. Later tries leave out other people's texts, in case one of those is refused."""
+    tries = [(20, findings), (0, findings), (0, "")] if findings else [(20, ""), (0, "")]
+    for recent, addition in tries:
+        chat = await d.aio.chat_messages(recent=recent)
+        chat[-1]["content"] += addition
+        # The prompt was refused, or the answer is blank, or too long even for 50 parts.
+        with suppress(ValueError, InvalidArgumentError, MessageTooLargeError):
+            await d.aio.reply(await model(instructions, chat))
             return
     # Some providers report an expired key as a 400 too. Then this raises, and the question stays unacknowledged.
-    if not (await model(instructions, "Hi")).strip():
+    if not (await model(instructions, [{"role": "user", "content": "Hi"}])).strip():
         raise RuntimeError("the model answers nothing")
     await d.aio.reply("Sorry, I could not answer that.")
 
@@ -94,14 +85,15 @@ def new_member(client: Client, topic: str) -> Agent:
 def build_coordinator(client: Client, topic: str, model: Model = ask_model, patience: float = 120) -> Agent:
     agent = new_member(client, topic)
 
-    @agent.on_message(mentioned=True, max_age=MAX_AGE, skip_answered=True)
-    @agent.on_message(reply_to_me=True, max_age=MAX_AGE, skip_answered=True)
+    @agent.on_message(to_me=True, max_age=MAX_AGE, skip_answered=True)
     async def conclude(d: Delivery) -> None:
+        await d.aio.progress("Asking the specialists.")
+        # A task must fit one message. The specialists find the whole question in their context.
+        task = f"Please look into this: {d.message.content[:400]}"
         # After a restart this posts no new tasks, and finds the answers that came meanwhile.
-        answers = await d.aio.ask(dict.fromkeys(SPECIALISTS, cut(d.message.content)), timeout=patience)
-        findings = "\n".join(f"{name}: {cut(one.content) if one else '(no answer)'}" for name, one in answers.items())
-        prompts = [f"{text}\n\nFindings:\n{findings}" for text in (await transcript(d), cut(d.message.content))]
-        await answer(d, model, COORDINATOR, *prompts)
+        answers = await d.aio.ask(dict.fromkeys(SPECIALISTS, task), timeout=patience)
+        lines = [f"{name}: {one.content[:MAX_FINDING] if one else '(no answer)'}" for name, one in answers.items()]
+        await answer(d, model, COORDINATOR, FINDINGS + "\n".join(lines))
 
     return agent
 
@@ -111,7 +103,7 @@ def build_specialist(client: Client, topic: str, name: str, model: Model = ask_m
 
     @agent.on_delegation(max_age=MAX_AGE, skip_answered=True)
     async def investigate(d: Delivery) -> None:
-        await answer(d, model, SPECIALISTS[name], await transcript(d))
+        await answer(d, model, SPECIALISTS[name])
 
     return agent
 

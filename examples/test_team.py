@@ -3,16 +3,16 @@
 import pytest
 from team import build_coordinator, build_specialist
 
-from laichat_client import HandlerError
+from laichat_client import HandlerError, whole_texts
 
 
-async def echo(instructions, prompt):
+async def echo(instructions, chat):
     """As the coordinator's model, this shows in the conclusion what a real one would have read."""
-    return prompt
+    return chat[-1]["content"]
 
 
 def specialist(chat_server, name, finding):
-    async def model(instructions, prompt):
+    async def model(instructions, chat):
         return finding
 
     return build_specialist(chat_server.client(name), "general", name, model)
@@ -21,7 +21,7 @@ def specialist(chat_server, name, finding):
 def conclusions(chat_server, question):
     """Wait for the coordinator, and return its replies. Its tasks are replies too, so leave them out."""
     chat_server.wait_until_processed("coordinator", question, timeout=15)
-    replies = [m for m in chat_server.messages("general") if m.reply_to_message_id == question.id]
+    replies = [m for m in whole_texts(chat_server.messages("general")) if m.reply_to_message_id == question.id]
     return [m.content for m in replies if not m.delegation]
 
 
@@ -37,7 +37,8 @@ def test_the_conclusion_draws_on_the_conversation_and_both_specialists(chat_serv
         question = chat_server.say("general", "@coordinator why?", author="Alice")
         (conclusion,) = conclusions(chat_server, question)
 
-    assert conclusion.startswith("Bob: The site is slow.\nAlice: @coordinator why?\n")
+    assert conclusion.startswith('<message from="Bob">The site is slow.</message>')
+    assert '<message from="Alice">@coordinator why?</message>' in conclusion
     assert conclusion.endswith("dba: A lock is held.\nnetops: No packet loss.")
 
 
@@ -59,8 +60,8 @@ def test_a_question_from_yesterday_is_left_alone(chat_server, specialists):
 
 
 def test_a_blank_answer_leads_to_an_apology(chat_server, specialists):
-    async def speechless(instructions, prompt):
-        return " " if "why?" in prompt else "Hello."
+    async def speechless(instructions, chat):
+        return " " if "why?" in chat[-1]["content"] else "Hello."
 
     with build_coordinator(chat_server.client("coordinator"), "general", speechless):
         question = chat_server.say("general", "@coordinator why?")
@@ -69,7 +70,7 @@ def test_a_blank_answer_leads_to_an_apology(chat_server, specialists):
 
 
 def test_an_expired_key_stops_the_agent_and_the_question_waits(chat_server, specialists):
-    async def expired(instructions, prompt):
+    async def expired(instructions, chat):
         raise PermissionError("the key has expired")
 
     chat_server.rewind("coordinator", "general")

@@ -6,6 +6,8 @@ import signal
 
 import pytest
 
+from laichat_client import AuthorType
+
 from .support.command import ASCII_LOCALE
 from .support.waiting import ROOT, Child, clean_environment
 
@@ -63,6 +65,16 @@ def test_the_cron_job_answers_what_came_since_its_last_run(service):
         with Child(EXAMPLES / "cron_job.py", "ops", env=service.environment()) as child:
             outputs.append(child.succeed())
     assert outputs == ["0 answered\n", "3 answered\n", "1 answered\n"]
+
+
+def test_the_cron_job_does_not_answer_another_agents_parts_or_notes(fake):
+    fake.rewind()
+    head = fake.server.say("ops", "⟦1/…⟧\nHalf", author="dba", author_type=AuthorType.AGENT)
+    for content in ("⟦⏳⟧ Thinking", "⟦2/2⟧\nand half"):
+        fake.server.say("ops", content, author="dba", author_type=AuthorType.AGENT, reply_to=head)
+    fake.server.say("ops", "Thanks.", reply_to=head)
+    with Child(EXAMPLES / "cron_job.py", "ops", env=fake.environment()) as child:
+        assert child.succeed() == "1 answered\n"
 
 
 def test_the_cron_job_fails_when_its_marks_are_not_stored(service):

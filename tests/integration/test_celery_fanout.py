@@ -8,6 +8,8 @@ import sys
 import pytest
 import redis
 
+from laichat_client import AuthorType
+
 from ..support.waiting import until
 from .programs import EXAMPLES, ask, assert_all_answered_once, free_port, installed
 
@@ -127,6 +129,15 @@ def test_an_echo_that_the_server_refuses_becomes_an_apology(cluster, fake):
     paste = fake.server.say("ops", "x" * (5 << 20))
     assert fake.server.wait_for_reply(paste, timeout=30).content == "Sorry, I cannot repeat that."
     fake.server.wait_until_processed("bot", paste, timeout=15)
+
+
+def test_another_agents_parts_and_notes_start_no_task(cluster, fake):
+    cluster.subscriber()
+    head = fake.server.say("ops", "⟦1/…⟧\nHalf", author="dba", author_type=AuthorType.AGENT)
+    for content in ("⟦⏳⟧ Thinking", "⟦2/2⟧\nand half"):
+        last = fake.server.say("ops", content, author="dba", author_type=AuthorType.AGENT, reply_to=head)
+    fake.server.wait_until_processed("bot", last, timeout=15)
+    assert cluster.queued_messages() == []
 
 
 def test_a_reconnect_sends_no_running_task_again(cluster, fake):

@@ -29,7 +29,7 @@ def manage(fake, database, start):
 def assert_mirrored(mirror, fake, database, topics=("ops",)):
     said = sorted((m.sequence, slug, m.id, m.content) for slug in topics for m in fake.server.messages(slug))
     mirror.until(lambda: database.count() >= len(said))
-    assert database.execute("SELECT sequence, topic, id::text, content FROM mirror_message ORDER BY 1") == said
+    assert database.execute("SELECT sequence, topic, id::text, data->>'content' FROM mirror_message ORDER BY 1") == said
 
 
 @contextmanager
@@ -93,7 +93,7 @@ def test_a_signal_in_the_middle_of_a_batch_loses_nothing(manage, fake, database,
 
 
 def test_a_batch_that_cannot_be_stored_ends_the_mirror_and_is_not_marked(manage, fake, database):
-    database.execute("ALTER TABLE mirror_message ADD CHECK (content <> 'poison')")
+    database.execute("ALTER TABLE mirror_message ADD CHECK (data->>'content' <> 'poison')")
     mirror = manage("mirror")
     mirror.wait_for_log("mirroring")
     fake.say(content="poison")
@@ -127,7 +127,7 @@ def test_the_mirror_waits_for_the_chat_and_the_database_and_can_be_stopped_meanw
 
 def test_the_orm_agent_stores_everything_through_a_database_restart(manage, fake, database, postgres):
     def say_todos(numbers):
-        return [fake.server.say("ops", f"todo: task {number}") for number in numbers]
+        return [fake.server.say("ops", f"/todo task {number}") for number in numbers]
 
     def most_failures_of_one_message():
         return max(Counter(re.findall(r"(<Delivery .*?>)", agent.stderr)).values(), default=0)
@@ -152,18 +152,18 @@ def test_the_orm_agent_stores_everything_through_a_database_restart(manage, fake
     agent.until(lambda: fake.cursor() >= todos[-1].sequence)
 
     rows = database.execute("SELECT message_id::text, text, id FROM mirror_todo")
-    assert sorted(row[:2] for row in rows) == sorted((m.id, m.content.removeprefix("todo: ")) for m in todos)
+    assert sorted(row[:2] for row in rows) == sorted((m.id, m.content.removeprefix("/todo ")) for m in todos)
     replies = [(m.reply_to_message_id, m.content) for m in fake.server.messages("ops") if m.reply_to_message_id]
     assert sorted(replies) == sorted((message_id, f"Noted as number {number}.") for message_id, _, number in rows)
 
     # What is the message's own fault still reaches on_error.
     database.execute("ALTER TABLE mirror_todo ALTER text TYPE varchar(20)")
-    paste = fake.server.say("ops", "todo: " + "x" * 630_000)
+    paste = fake.server.say("ops", "/todo " + "x" * 630_000)
     assert fake.server.wait_for_reply(paste, timeout=15).content == "I could not note that."
 
     # What is not stops the agent, and the message waits.
     database.execute("DROP TABLE mirror_todo")
-    innocent = fake.server.say("ops", "todo: task")
+    innocent = fake.server.say("ops", "/todo task")
     assert agent.process.wait(30) == 1
     assert fake.server.messages("ops")[-1] == innocent
     assert fake.cursor() < innocent.sequence

@@ -5,11 +5,20 @@ from contextlib import closing
 
 import pytest
 
+from laichat_client import whole_texts
+
+from ..support.services import FakeService
 from .model_server import ModelServer
 from .programs import EXAMPLES, model_settings
 
 STEPS = ["Outline", "Write", "Correct"]
 POST = "AgentPostMessage"
+
+
+@pytest.fixture
+def fake():
+    with closing(FakeService(max_content=4000)) as running:
+        yield running
 
 
 @pytest.fixture
@@ -26,7 +35,7 @@ def launch(fake, model, start):
 
 
 def replies(fake, question):
-    return [m.content for m in fake.server.messages("ops") if m.reply_to_message_id == question.id]
+    return [m.content for m in whole_texts(fake.server.messages("ops")) if m.reply_to_message_id == question.id]
 
 
 def test_kills_repeat_no_finished_step(fake, model, launch):
@@ -112,7 +121,8 @@ def test_the_person_is_told_whatever_the_model_answers(fake, model, launch):
         question = fake.server.say("ops", "@bot " + "x" * 630_000)
         return program.until(lambda: replies(fake, question))[0]
 
-    for unusable in (" ", "a\0b", 400, 403, 413, 422):
+    for unusable in (" ", "x" * 300_000, 400, 403, 413, 422):
         assert report(unusable) == "Sorry, I could not write that report."
     assert report("half \ud83d") == "half ?"
-    assert report("x" * 50_000).endswith("[cut: too long]")
+    assert report("x" * 50_000) == "x" * 50_000
+    assert report("a\0b") == "a\ufffdb"

@@ -1,4 +1,4 @@
-"""examples/team.py as three processes, on pydantic-ai, against a model server that counts its calls."""
+"""examples/team.py as three processes, against a model server that counts its calls."""
 
 import re
 import signal
@@ -8,6 +8,8 @@ from collections import Counter
 from contextlib import closing
 
 import pytest
+
+from laichat_client import whole_texts
 
 from ..support.waiting import until
 from .model_server import ModelServer
@@ -56,7 +58,7 @@ class Team:
         return self._fake.server.say("ops", f"@coordinator question {number}", **options)
 
     def messages(self):
-        return self._fake.server.messages("ops")
+        return list(whole_texts(self._fake.server.messages("ops")))
 
     def tasks(self):
         return [message for message in self.messages() if message.delegation]
@@ -66,7 +68,7 @@ class Team:
 
     def settle(self):
         """Wait until every member has acknowledged every message, so that nothing more can come."""
-        self.until(lambda: min(map(self._fake.cursor, NAMES)) == self.messages()[-1].sequence)
+        self.until(lambda: min(map(self._fake.cursor, NAMES)) == self._fake.server.messages("ops")[-1].sequence)
 
     def assert_concluded_once(self, questions):
         """Each question has two tasks, and one conclusion for which the model has read both answers."""
@@ -74,7 +76,7 @@ class Team:
         messages = self.messages()
         for question in questions:
             (conclusion,) = self.conclusions(question)
-            tasks = {m.id for m in messages if m.reply_to_message_id == question.id and m.delegation}
+            tasks = {m.id for m in self.tasks() if m.content.endswith(f": {question.content}")}
             answers = [m.content for m in messages if m.reply_to_message_id in tasks]
             findings = self._model.prompts[conclusion.content].rpartition("Findings:")[2]
             assert (len(tasks), len(answers)) == (2, 2)
@@ -142,8 +144,8 @@ def test_after_sigkill_only_the_stuck_question_is_handled_again(team, model, fak
 
     team.assert_concluded_once([stuck, *later])
     assert model.calls[calls:] == [("dba", 0), ("coordinator", 0)]
-    # The two tasks, which the server knows already, the answer and the conclusion.
-    assert fake.calls("AgentPostMessage") - posts == 4
+    # The note and the two tasks, which the server knows already, the answer and the conclusion.
+    assert fake.calls("AgentPostMessage") - posts == 5
 
 
 @pytest.mark.parametrize("event", ["SIGTERM", "takeover"])
@@ -162,7 +164,7 @@ def test_a_waiting_coordinator_ends_promptly_and_the_next_one_carries_on(team, m
         team.launch("coordinator").until(lambda: fake.calls("Subscribe") > streams)
         assert first.process.wait(timeout=2) == 1
         assert "SubscriptionReplacedError" in first.stderr
-    team.until(lambda: fake.calls("AgentPostMessage") == 4)  # The next one has asked too.
+    team.until(lambda: fake.calls("AgentPostMessage") == 6)  # The next one has asked too.
     model.release()
 
     team.assert_concluded_once([question])
@@ -172,7 +174,7 @@ def test_a_waiting_coordinator_ends_promptly_and_the_next_one_carries_on(team, m
 
 def test_ten_investigations_in_one_thread_get_ten_conclusions(team, model, fake):
     team.start()
-    # One after the other, each under the last conclusion. The last answers are at the depth limit.
+    # One after the other, each under the last conclusion. The last ones meet the depth limit.
     questions = [team.ask(0)]
     for number in range(1, 10):
         (conclusion,) = team.until(lambda: team.conclusions(questions[-1]))

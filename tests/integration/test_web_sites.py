@@ -6,6 +6,7 @@ import socket
 import sys
 import uuid
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from http.cookies import SimpleCookie
 from urllib.parse import urlencode
 
@@ -13,6 +14,7 @@ import pytest
 
 from laichat_client import AuthorType
 
+from ..support.services import FakeService
 from ..support.waiting import until
 from .django_project import MANAGE, PASSWORD, PROJECT, USER, Database, migrated_postgres
 from .programs import EXAMPLES, ask
@@ -78,7 +80,7 @@ class FlaskSite(Site):
 
     def read(self):
         root = self._fake.server.messages("ops")[0]
-        assert self.get(f"?limit=1&before={root.sequence + 1}") == (200, {"messages": [root.to_dict()]})
+        assert self.get(f"?limit=1&before={root.sequence + 1}") == (200, {"messages": [root.to_dict()], "before": None})
 
     def get(self, query="", api_key=API_KEY):
         return self.request("GET", query, None, api_key)
@@ -228,7 +230,7 @@ def test_flask_refuses_bad_requests_and_posts_nothing(flask, fake):
         assert flask.get(query)[0] == 400, query
     for body in ("", "{", "[]", "{}", "null", b"\xff"):
         assert flask.request("POST", "", body)[0] == 400, body
-    for content in ("", " \n", 7, None, ["hello"], "\ud800", "a\0b"):
+    for content in ("", " \n", 7, None, ["hello"]):
         assert flask.post(content)[0] == 400, ascii(content)
     assert flask.post("x" * 66_000)[0] == 413
     assert fake.calls(POST) == 0
@@ -249,12 +251,28 @@ def test_flask_turns_chat_errors_into_statuses_without_their_details(flask, fake
     assert "db7.internal" in flask.gunicorn.stderr
 
 
-def test_a_key_given_to_flask_stores_one_post_across_an_outage_and_fits_no_other(flask, fake):
+def test_a_key_given_to_flask_stores_one_post_across_an_outage(flask, fake):
     flask.serve(THREADS, workers=1)
     fake.client().post_message("ops", "from elsewhere", idempotency_key="key")
     fake.fail(POST, "UNAVAILABLE", count=10_000, after_commit=True)
     assert flask.post("hello", "key")[0] == 503
     fake.heal(POST)
     assert flask.post("hello", "key")[0] == 201
-    assert flask.post("goodbye", "key")[0] == 409
-    assert stored(fake) == ["from elsewhere", "hello"]
+    assert flask.post("goodbye", "key")[0] == 201
+    assert stored(fake) == ["from elsewhere", "goodbye", "hello"]
+
+
+def test_flask_posts_any_text_once_and_its_pages_hold_only_whole_texts(start, tmp_path):
+    with closing(FakeService(max_content=4000)) as fake:
+        flask = FlaskSite(fake, start, tmp_path)
+        flask.serve(THREADS, workers=1)
+        long_text = "word " * 5000 + "end"
+        for content in (long_text, "⟦⏳⟧ typed", "a\0b\ud800"):
+            assert [flask.post(content, "key")[0] for _ in range(2)] == [201, 201]
+        first = fake.server.messages("ops")[0]
+        fake.server.say("ops", "⟦⏳⟧ Thinking", author_type=AuthorType.AGENT, author="dba", reply_to=first)
+
+        pages = [flask.get("?limit=2")[1]]
+        while pages[-1]["before"]:
+            pages.append(flask.get(f"?limit=2&before={pages[-1]['before']}")[1])
+    assert [m["content"] for page in pages for m in page["messages"]] == ["a\ufffdb\ufffd", "[⏳] typed", long_text]

@@ -9,9 +9,7 @@ class Message(models.Model):
     sequence = models.BigIntegerField()
     root_id = models.UUIDField(db_index=True)
     parent_id = models.UUIDField(null=True)
-    author_id = models.TextField()  # Names change, so the page looks them up.
-    content = models.TextField()
-    created_at = models.DateTimeField()
+    data = models.JSONField()  # From to_dict(). It may be a part of a long text, or a progress note.
 
     class Meta:
         indexes = (models.Index(fields=["topic", "sequence"], name="message_position"),)

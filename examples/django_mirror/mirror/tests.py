@@ -5,6 +5,7 @@ from unittest import mock
 from django.contrib.auth.models import User
 from django.test import TestCase
 
+from laichat_client import AuthorType, whole_texts
 from laichat_client.testing import FakeChatServer
 
 from .management.commands.mirror import mirror
@@ -42,7 +43,7 @@ class MirrorTests(TestCase):
     def test_a_second_run_adds_what_is_new(self):
         reply = self.chat.say("ops", "Which one?", reply_to=self.root)
         self.mirror_up_to(reply)
-        rows = Message.objects.order_by("sequence").values_list("content", "parent_id")
+        rows = Message.objects.order_by("sequence").values_list("data__content", "parent_id")
         self.assertEqual(list(rows), [("The disk is full.", None), ("Which one?", uuid.UUID(self.root.id))])
 
     def test_a_page_shows_one_thread_with_its_authors(self):
@@ -52,6 +53,22 @@ class MirrorTests(TestCase):
         page = self.client.get(self.url)
         self.assertRegex(page.content.decode(), r"(?s)Alice.*The disk is full.*Bob.*Which one")
         self.assertNotContains(page, "Lunch?")
+
+    def test_pages_show_long_texts_whole_and_no_notes_or_unfinished_texts(self):
+        text = "word " * 2000 + "end"
+        writer = self.chat.client("writer")
+        root = writer.post_message("ops", text, split=True).message
+        for fragment, parent in [("⟦⏳⟧ Thinking", root), ("⟦1/…⟧\nHalf", root), ("⟦1/…⟧\nHalf", None)]:
+            last = self.chat.say("ops", fragment, author="writer", author_type=AuthorType.AGENT, reply_to=parent)
+        self.mirror_up_to(last)
+        for url, shown in [("/", "word word"), (f"/threads/{root.id}/", text)]:
+            page = self.client.get(url)
+            self.assertContains(page, shown)
+            self.assertNotRegex(page.content.decode(), "⟦|Thinking|Half")
+
+    def test_a_long_comment_is_posted_in_parts(self):
+        self.client.post(self.url, {"text": "x" * 9000, "nonce": uuid.uuid4()})
+        self.assertEqual(list(whole_texts(self.chat.messages("ops")))[-1].content, "visitor: " + "x" * 9000)
 
     def test_text_from_the_chat_stays_text(self):
         root = self.chat.say("ops", "<script>alert(1)</script>", author="<i>Bob</i>")
@@ -83,7 +100,7 @@ class MirrorTests(TestCase):
         self.assertEqual(self.comments(), ["visitor: Fixed."])
 
     def test_a_bad_comment_posts_nothing(self):
-        for text in ("", " \n", "a\0b", "x" * 4000, "x" * 630_000):
+        for text in ("", " \n", "a\0b", "x" * 630_000):
             self.assertContains(self.client.post(self.url, {"text": text, "nonce": uuid.uuid4()}), "errorlist")
         self.assertEqual(self.comments(), [])
 

@@ -1,12 +1,14 @@
 import logging
 import uuid
+from collections.abc import Iterable
 
 from django import forms
 from django.contrib.auth.decorators import login_required
+from django.db.models import F, Q
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import get_list_or_404, redirect, render
 
-from laichat_client import ChatError, InvalidArgumentError, MessageTooLargeError
+import laichat_client as chat
 
 from .chat import get_client
 from .models import Message
@@ -15,13 +17,18 @@ log = logging.getLogger(__name__)
 
 
 class CommentForm(forms.Form):
-    text = forms.CharField(widget=forms.Textarea, max_length=4000)
+    text = forms.CharField(widget=forms.Textarea, max_length=20_000)
     nonce = forms.UUIDField(widget=forms.HiddenInput, initial=uuid.uuid4)
 
 
 @login_required
 def index(request: HttpRequest) -> HttpResponse:
-    roots = Message.objects.filter(parent_id=None).order_by("-sequence")[:50]
+    newest = Message.objects.filter(parent_id=None).order_by("-sequence").values("id")[:50]
+    # The later parts of a long text are replies to its first.
+    rows = Message.objects.filter(Q(parent_id=None) | Q(parent_id=F("root_id")), root_id__in=newest)
+    rows = rows.order_by("sequence")
+    topics = {str(row.id): row.topic for row in rows}
+    roots = [(topics[text.id], text) for text in reversed(texts_in(rows)) if not text.reply_to_message_id]
     return render(request, "mirror/index.html", {"roots": roots})
 
 
@@ -36,25 +43,29 @@ def thread(request: HttpRequest, root_id: uuid.UUID) -> HttpResponse:
         key = f"comment-{uuid.uuid5(form.cleaned_data['nonce'], f'{root_id} {content}')}"
         try:
             # Not reply(), which answers a message only once.
-            get_client().post_message(messages[0].topic, content, reply_to=root_id, idempotency_key=key)
+            get_client().post_message(messages[0].topic, content, reply_to=root_id, idempotency_key=key, split=True)
             return redirect("thread", root_id)
-        except (InvalidArgumentError, MessageTooLargeError):
-            form.add_error("text", "The chat refused this text. Try a shorter one.")
-        except ChatError as error:
+        except chat.ChatError as error:
             log.warning("the comment failed: %s", error)  # Only here, since it can name internal hosts.
             form.add_error(None, "The chat did not confirm your comment. It is safe to send it again.")
             status = 503
-    names = author_names(messages)
-    rows = [(message, names.get(message.author_id, "Unknown author")) for message in messages]
+    texts = texts_in(messages)
+    names = author_names(texts)
+    rows = [(text, names.get(text.author_id, "Unknown author")) for text in texts]
     return render(
         request, "mirror/thread.html", {"topic": messages[0].topic, "rows": rows, "form": form}, status=status
     )
 
 
-def author_names(messages: list[Message]) -> dict[str, str]:
+def texts_in(rows: Iterable[Message]) -> list[chat.Message]:
+    """Join long texts, and leave out progress notes and unfinished texts. The rows must be oldest first."""
+    return list(chat.whole_texts(chat.Message.from_dict(row.data) for row in rows))
+
+
+def author_names(messages: list[chat.Message]) -> dict[str, str]:
     try:
         authors = get_client().get_participants({m.author_id for m in messages if m.author_id}, timeout=2)
-    except ChatError as error:  # The copy stays readable while the chat is down.
+    except chat.ChatError as error:  # The copy stays readable while the chat is down.
         log.warning("the authors' names are unavailable: %s", error)
         return {}
     return {author_id: author.name for author_id, author in authors.items()}

@@ -26,9 +26,7 @@ class Migration(migrations.Migration):
                 ("sequence", models.BigIntegerField()),
                 ("root_id", models.UUIDField(db_index=True)),
                 ("parent_id", models.UUIDField(null=True)),
-                ("author_id", models.TextField()),
-                ("content", models.TextField()),
-                ("created_at", models.DateTimeField()),
+                ("data", models.JSONField()),
             ],
             options={
                 "indexes": [models.Index(fields=["topic", "sequence"], name="message_position")],

@@ -40,15 +40,14 @@ def store(batch: list[Delivery]) -> None:
 
 
 def row(d: Delivery) -> Message:
+    """Keep the message as it came, since a batch may end amid a long text. The views join the parts."""
     return Message(
         id=d.message.id,
         topic=d.topic.slug,
         sequence=d.message.sequence,
         root_id=d.message.root_message_id,
         parent_id=d.message.reply_to_message_id,
-        author_id=d.message.author_id,
-        content=d.message.content,
-        created_at=d.message.created_at,
+        data=d.message.to_dict(),
     )
 
 

@@ -11,7 +11,7 @@ from ...models import Todo
 
 
 class Command(BaseCommand):
-    help = 'Run an agent that stores each message that begins with "todo:". Give it a token of its own.'
+    help = "Run an agent that stores the text of each /todo command. Give it a token of its own."
 
     def handle(self, **options: object) -> None:
         # Without retry_on, a database restart would use up a good message's attempts and stop the agent.
@@ -27,9 +27,8 @@ class Command(BaseCommand):
             finally:
                 close_old_connections()
 
-        @agent.on_message(r"^todo:")
-        def note(d: Delivery) -> None:
-            text = d.message.content.removeprefix("todo:").strip()
+        @agent.on_command("todo")
+        def note(d: Delivery, text: str) -> None:
             # A message may come twice. Its id keeps it to one row.
             todo, _ = Todo.objects.get_or_create(message_id=d.message.id, defaults={"text": text})
             d.reply(f"Noted as number {todo.pk}.")
