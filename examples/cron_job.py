@@ -1,7 +1,8 @@
-"""Answer what people have written since the last run, then exit: ``python cron_job.py TOPIC``.
+"""Answer what people have written since the last run: ``python cron_job.py TOPIC``.
 
-The first run only registers the consumer at the head. An outage ends with an error, never as "0 answered".
-Give it a token of its own: with an agent's, it would evict that agent and move its cursor.
+The first run only registers the consumer at the head. An outage ends with an error,
+never as "0 answered". Give it a token of its own: with an agent's, it would evict
+that agent and move its cursor.
 """
 
 import sys
@@ -14,7 +15,7 @@ def answer_waiting(topic: str) -> int:
     with Client.from_env() as client, client.subscribe(topic) as sub:
         for d in sub.drain():
             if d.message.author_type is AuthorType.HUMAN:
-                answered += not d.reply("Noted; this is in today's report.").duplicated
+                answered += not d.reply("Noted for today's report.").duplicated
             sub.mark_processed(d)
         sub.flush()  # Closing would only log a failure, and cron should see one.
     return answered

@@ -1,4 +1,4 @@
-"""Run it as one process: ``STATUS_URL=https://example.com uvicorn fastapi_agent:app``."""
+"""Run one process: ``STATUS_URL=https://example.com uvicorn fastapi_agent:app``."""
 
 import asyncio
 import os
@@ -15,7 +15,8 @@ agent = Agent(Client.from_env(), topics=["general"], workers=8)
 
 @asynccontextmanager
 async def lifespan(app: FastAPI) -> AsyncIterator[None]:
-    async with aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(total=10)) as app.state.http, agent:
+    timeout = aiohttp.ClientTimeout(total=10)
+    async with aiohttp.ClientSession(timeout=timeout) as app.state.http, agent:
         yield
 
 
@@ -33,5 +34,6 @@ async def status(d: Delivery, argument: str) -> None:
 
 
 @app.get("/live")
-def live() -> Response:  # If the agent stops, the web server goes on, so let a probe restart it.
+def live() -> Response:
+    # If the agent stops, the web server goes on, so let a probe restart it.
     return Response(status_code=200 if agent.health().running else 503)

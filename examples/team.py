@@ -42,7 +42,7 @@ if os.environ.get("TEAM_MODEL"):
 
     async def ask_model(instructions: str, chat: list[Any]) -> str:
         """Raise ValueError if the prompt may be what the model or its gateway refuses."""
-        messages = [{"role": "system", "content": instructions}, *chat]
+        messages: list[Any] = [{"role": "system", "content": instructions}, *chat]
         try:
             result = await llm.chat.completions.create(model=os.environ["TEAM_MODEL"], messages=messages)
         except openai.APIStatusError as error:

@@ -4,12 +4,14 @@ import os
 import signal
 import subprocess
 import sys
+from contextlib import closing
 
 import pytest
 import redis
 
 from laichat_client import AuthorType
 
+from ..support.services import FakeService
 from ..support.waiting import until
 from .programs import EXAMPLES, ask, assert_all_answered_once, free_port, installed
 
@@ -123,12 +125,15 @@ def test_finished_tasks_leave_no_subscription_and_no_result_in_redis(cluster, fa
         until(lambda: not broker.keys("celery-task-meta-*"))
 
 
-def test_an_echo_that_the_server_refuses_becomes_an_apology(cluster, fake):
-    cluster.worker()
-    cluster.subscriber()
-    paste = fake.server.say("ops", "x" * (5 << 20))
-    assert fake.server.wait_for_reply(paste, timeout=30).content == "Sorry, I cannot repeat that."
-    fake.server.wait_until_processed("bot", paste, timeout=15)
+def test_a_long_echo_comes_in_parts_and_one_that_needs_too_many_becomes_an_apology(start):
+    with closing(FakeService(max_content=4000)) as fake:
+        cluster = Cluster(fake, start)
+        cluster.worker()
+        cluster.subscriber()
+        for size, answer in [(9000, "You said: " + "x" * 9000), (630_000, "Sorry, I cannot repeat that.")]:
+            paste = fake.server.say("ops", "x" * size)
+            assert fake.server.wait_for_reply(paste, timeout=30).content == answer
+            fake.server.wait_until_processed("bot", paste, timeout=15)
 
 
 def test_another_agents_parts_and_notes_start_no_task(cluster, fake):
