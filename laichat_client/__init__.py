@@ -1,6 +1,7 @@
 """The Python SDK for l-ai-chat."""
 
 from ._agent import Agent, AgentHealth
+from ._arguments import FilePath, MessageLike, ParticipantLike, TopicLike
 from ._client import Client
 from ._subscription import (
     ALL_TOPICS,
@@ -15,7 +16,6 @@ from ._subscription import (
 from ._texts.joining import whole_texts
 from ._transport.auth import FileToken, StaticToken, TokenProvider
 from ._transport.backoff import Backoff
-from ._transport.checks import FilePath, MessageLike, ParticipantLike, TopicLike
 from .errors import (
     ChatError,
     ClosedError,

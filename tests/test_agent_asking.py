@@ -8,7 +8,7 @@ import pytest
 from laichat_client import Agent, AuthorType, Backoff, ClosedError, SubscriptionReplacedError
 from laichat_client._agent import waiting_asks
 from laichat_client._calls import outage_meter
-from laichat_client._subscription import intake
+from laichat_client._subscription.api import intake
 
 from .support.waiting import QUICK, until
 

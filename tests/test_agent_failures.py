@@ -17,7 +17,7 @@ from laichat_client import (
     UnauthenticatedError,
     UnavailableError,
 )
-from laichat_client._subscription import intake
+from laichat_client._subscription.api import intake
 
 from .support.waiting import QUICK, Child, until
 from .test_agent_running import Gate

@@ -6,7 +6,7 @@ import pytest
 
 from laichat_client import ALL_TOPICS, Agent, Backoff, HandlerError
 from laichat_client._agent import record, workers
-from laichat_client._subscription import intake
+from laichat_client._subscription.api import intake
 
 from .support.waiting import QUICK, until
 from .test_agent_running import Gate

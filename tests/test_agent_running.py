@@ -8,7 +8,7 @@ from concurrent import futures
 import pytest
 
 from laichat_client import Agent, AuthorType, HandlerError, NotFoundError, SubscriptionReplacedError
-from laichat_client._subscription import intake
+from laichat_client._subscription.api import intake
 
 from .support.waiting import QUICK, Child, in_thread, until
 

@@ -108,7 +108,7 @@ def test_an_hour_that_the_application_takes_does_not_look_like_a_stall(service, 
     said = service.say()
     until(lambda: sub.stats()["ops"].queued)
     with monkeypatch.context() as an_hour_ago:
-        an_hour_ago.setattr("laichat_client._subscription.drain.monotonic", lambda: monotonic() - 3600)
+        an_hour_ago.setattr("laichat_client._subscription.api.drain.monotonic", lambda: monotonic() - 3600)
         deliveries = sub.drain(idle=0.3)
         first = [next(deliveries) for _ in range(taken)]
     assert sequences([*first, *deliveries]) == said
@@ -116,7 +116,7 @@ def test_an_hour_that_the_application_takes_does_not_look_like_a_stall(service, 
 
 @pytest.mark.parametrize("way", [lambda sub: [sub.get()], lambda sub: next(sub.batches(1))], ids=["get", "batches"])
 def test_a_drain_that_waits_does_not_use_up_another_threads_wake_up(service, client, monkeypatch, way):
-    monkeypatch.setattr("laichat_client._subscription.drain._CHECK_INTERVAL", 60)
+    monkeypatch.setattr("laichat_client._subscription.api.drain._CHECK_INTERVAL", 60)
     service.say()  # It precedes the cursor, so the drain waits for the stream to be quiet for long enough.
     sub = client.subscribe_many(["ops", dev := service.add_topic("dev")])
     draining = in_thread(list, sub.drain(idle=60))

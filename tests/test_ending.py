@@ -8,7 +8,7 @@ import weakref
 import pytest
 
 from laichat_client import ClosedError, SubscriptionReplacedError
-from laichat_client._subscription import turns
+from laichat_client._subscription.threads import turns
 
 from .support.waiting import take, until
 

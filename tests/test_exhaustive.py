@@ -13,9 +13,9 @@ import time
 
 import pytest
 
-from laichat_client._subscription.feed import Feed
-from laichat_client._subscription.ledger import Ledger
-from laichat_client._subscription.machine import Machine
+from laichat_client._subscription.rules.feed import Feed
+from laichat_client._subscription.rules.ledger import Ledger
+from laichat_client._subscription.rules.machine import Machine
 
 from .support.model import DOWN, GAP, Scenario, Violation, explore
 

@@ -309,7 +309,7 @@ def test_a_stream_that_is_to_begin_during_a_fork_waits_until_it_is_over(service,
     before, during = BEGIN_DURING_A_FORK[name]
     source = f"""
 from laichat_client._process import fork
-from laichat_client._subscription import engine
+from laichat_client._subscription.threads import engine
 engine._NEW_TOPIC_INTERVAL = 0.01
 fork._LONGEST_STEP = 60
 subs = []

@@ -8,10 +8,10 @@ from datetime import date, datetime, timedelta, timezone
 import pytest
 
 from laichat_client import Message, RpcError
+from laichat_client._arguments import MAX_SEQUENCE
 from laichat_client._calls import periods
 from laichat_client._cli.times import parse_time
 from laichat_client._proto import chat_pb2 as pb
-from laichat_client._transport.checks import MAX_SEQUENCE
 
 from .support.command import failure, output, run
 

@@ -13,8 +13,8 @@ import pytest
 from laichat_client import ALL_TOPICS, MessageTooLargeError, PermissionDeniedError, SubscriptionReplacedError
 from laichat_client._process.clock import monotonic
 from laichat_client._proto import chat_pb2 as pb
-from laichat_client._subscription import engine, reader
-from laichat_client._subscription.machine import Phase
+from laichat_client._subscription.rules.machine import Phase
+from laichat_client._subscription.threads import engine, reader
 from laichat_client._transport.connection import Connection
 
 from .support.waiting import QUICK, is_full, reconnect, sequences, take, until

@@ -8,7 +8,7 @@ import pytest
 from laichat_client import ALL_TOPICS, ClosedError, SubscriptionReplacedError
 from laichat_client._process.clock import monotonic
 from laichat_client._subscription import Intake, SubscriptionOptions
-from laichat_client._subscription import intake as intake_module
+from laichat_client._subscription.api import intake as intake_module
 
 from .support.waiting import QUICK, in_thread, sequences, until
 
@@ -90,7 +90,7 @@ def test_a_failure_that_follows_a_stop_is_not_raised(service, new_intake):
 
 
 def test_the_position_of_a_new_topic_is_asked_for_by_the_thread_that_takes(service, new_intake, monkeypatch):
-    monkeypatch.setattr("laichat_client._subscription.engine._NEW_TOPIC_INTERVAL", 0.01)
+    monkeypatch.setattr("laichat_client._subscription.threads.engine._NEW_TOPIC_INTERVAL", 0.01)
     threads = []
     intake = new_intake(service, ALL_TOPICS, after=lambda topic: threads.append(threading.current_thread()) or 0)
     dev = service.add_topic("dev")

@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given, seed, settings
 from hypothesis import strategies as st
 
-from laichat_client._subscription.finished import UNFINISHED
-from laichat_client._subscription.ledger import Ledger
+from laichat_client._subscription.rules.finished import UNFINISHED
+from laichat_client._subscription.rules.ledger import Ledger
 
 steps = st.lists(
     st.tuples(st.sampled_from(["deliver"] * 5 + ["mark"] * 5 + ["confirm", "reconnect"]), st.integers(0, 40)),

@@ -7,7 +7,7 @@ import pytest
 from pytest import approx
 
 from laichat_client import errors
-from laichat_client._subscription.events import (
+from laichat_client._subscription.rules.events import (
     AckAnswered,
     Acknowledge,
     Backfilled,
@@ -23,8 +23,8 @@ from laichat_client._subscription.events import (
     Ready,
     StreamEnded,
 )
-from laichat_client._subscription.ledger import Ledger
-from laichat_client._subscription.machine import Inputs, Machine, Phase, Rules
+from laichat_client._subscription.rules.ledger import Ledger
+from laichat_client._subscription.rules.machine import Inputs, Machine, Phase, Rules
 from laichat_client._transport.status import RetryPolicy
 
 from .support.model import SteadyBackoff

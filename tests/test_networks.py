@@ -214,7 +214,7 @@ def assert_replaced_without_a_fight(service, said):
 
 @pytest.mark.parametrize("code", ["FAILED_PRECONDITION", "ABORTED", "UNAUTHENTICATED", "UNKNOWN", "UNAVAILABLE"])
 def test_a_replaced_subscriber_with_a_backlog_stops_whatever_its_ack_is_told(service, code, monkeypatch):
-    monkeypatch.setattr("laichat_client._subscription.machine.FAILING_ACK_LIMIT", 1.0)
+    monkeypatch.setattr("laichat_client._subscription.rules.machine.FAILING_ACK_LIMIT", 1.0)
     said = service.backlog(1500, size=2000)
     service.fail("Acknowledge", code, count=10_000)
     assert_replaced_without_a_fight(service, said)

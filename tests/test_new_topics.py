@@ -6,7 +6,7 @@ import threading
 import pytest
 
 from laichat_client import ALL_TOPICS
-from laichat_client._subscription import engine
+from laichat_client._subscription.threads import engine
 
 from .support.waiting import QUICK, sequences, take, until, warnings_in
 

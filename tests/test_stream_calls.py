@@ -7,8 +7,8 @@ import pytest
 
 from laichat_client import Backoff, UnavailableError
 from laichat_client._process.clock import monotonic
-from laichat_client._subscription import driver, stream_calls
-from laichat_client._subscription.events import Acknowledge
+from laichat_client._subscription.rules.events import Acknowledge
+from laichat_client._subscription.threads import driver, stream_calls
 from laichat_client.testing.service import Refusal
 
 from .support.waiting import Child, in_thread, is_full, sequences, take, until

@@ -17,7 +17,7 @@ from laichat_client import (
     UnavailableError,
 )
 from laichat_client._proto import chat_pb2 as pb
-from laichat_client._subscription.flush import Flush
+from laichat_client._subscription.api.flush import Flush
 
 from .support.waiting import (
     Child,

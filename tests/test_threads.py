@@ -11,8 +11,9 @@ from laichat_client import Backoff, DeadlineExceededError
 from laichat_client._process import fork
 from laichat_client._process.clock import monotonic
 from laichat_client._proto import chat_pb2 as pb
-from laichat_client._subscription import acks, engine, turns
-from laichat_client._subscription.events import Notice, StreamEnded
+from laichat_client._subscription.rules import acks
+from laichat_client._subscription.rules.events import Notice, StreamEnded
+from laichat_client._subscription.threads import engine, turns
 from laichat_client.errors import UnavailableError
 
 from .support.waiting import QUICK, in_thread, is_full, reconnect, sdk_threads, sequences, take, until

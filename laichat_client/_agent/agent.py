@@ -9,15 +9,15 @@ from collections.abc import Callable, Hashable, Iterable
 from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any, TypeVar
 
+from .. import _arguments as checks
+from .._arguments import NOT_GIVEN, TopicLike
 from .._client import Client, service_of, topic_list
 from .._process.event_loop import ApplicationLoop, HandlerLoop, is_cancelled_by_anyio, shield_from_anyio
 from .._process.signals import SIGNAL_CHECK_INTERVAL
 from .._process.threads import in_thread
 from .._subscription import ALL_TOPICS, AllTopics, Delivery, Position, SubscriptionOptions, SubscriptionStats
 from .._texts import commands
-from .._transport import checks
 from .._transport.backoff import Backoff, require_backoff
-from .._transport.checks import NOT_GIVEN, TopicLike
 from ..errors import NotFoundError
 from ..models import Topic
 from .failures import FailurePolicy

@@ -5,10 +5,10 @@ from __future__ import annotations
 import logging
 import threading
 
+from .._arguments import MAX_SEQUENCE
 from .._calls import texts
 from .._calls.service import UNCLEAR_FROM_DEPTH, Service
 from .._process.clock import monotonic
-from .._transport.checks import MAX_SEQUENCE
 from .._transport.scope import Scope
 from ..errors import ChatError, ClosedError
 from ..models import Message

@@ -8,12 +8,12 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from itertools import chain
 
+from .. import _arguments as checks
 from .._calls.attempt import Attempt, open_scope, stopping
 from .._calls.service import Service
 from .._process import event_loop
 from .._process.event_loop import HandlerLoop, HandlerTask, LoopEndedError
 from .._subscription import Delivery, Intake, for_attempt
-from .._transport import checks
 from ..errors import ClosedError
 from ..models import AuthorType, Message
 from .answers import Answers

@@ -11,10 +11,10 @@ from dataclasses import dataclass
 from types import FunctionType
 from typing import Any, NamedTuple
 
+from .. import _arguments as checks
 from .._process import event_loop
 from .._process.clock import monotonic
 from .._subscription import Delivery
-from .._transport import checks
 from ..models import AuthorType, Message
 from .arrival import Arrival
 from .directory import Directory

@@ -16,6 +16,7 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any
 
+from .._arguments import TopicLike
 from .._calls.attempt import stopping
 from .._calls.service import Service
 from .._process.clock import monotonic
@@ -23,7 +24,6 @@ from .._process.event_loop import HandlerLoop
 from .._process.signals import Condition, reentrant_lock
 from .._subscription import ALL_TOPICS, AllTopics, Delivery, Intake, SubscriptionOptions, SubscriptionStats
 from .._texts import marks
-from .._transport.checks import TopicLike
 from .._transport.scope import FOREVER, Scope
 from ..errors import ChatError, ClosedError, HandlerError
 from .arrival import Arrival

@@ -7,8 +7,8 @@ import logging
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from .. import _arguments as checks
 from .._process.clock import monotonic
-from .._transport import checks
 from .._transport.scope import Scope, sleep_until
 from ..errors import NotFoundError
 from ..models import AuthorType, Message

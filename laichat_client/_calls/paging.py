@@ -12,8 +12,8 @@ from typing import NamedTuple, TypeAlias
 
 from google.protobuf.message import DecodeError
 
+from .._arguments import MAX_SEQUENCE
 from .._proto import chat_pb2 as pb
-from .._transport.checks import MAX_SEQUENCE
 from ..errors import MessageTooLargeError, RpcError
 from ..models import Message
 

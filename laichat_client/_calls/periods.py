@@ -13,7 +13,7 @@ from datetime import date, datetime, timedelta
 from itertools import islice, takewhile
 from typing import Protocol
 
-from .._transport import checks
+from .. import _arguments as checks
 from ..errors import RpcError
 from ..models import Message
 

@@ -6,9 +6,9 @@ import contextlib
 import logging
 from collections.abc import Callable, Iterator
 
+from .. import _arguments as checks
+from .._arguments import ParticipantLike, TopicLike
 from .._texts import marks
-from .._transport import checks
-from .._transport.checks import ParticipantLike, TopicLike
 from .._transport.scope import Scope
 from ..errors import ChatError, FailedPreconditionError, InvalidArgumentError, ReplyDepthError, RpcError
 from ..models import MAX_REPLY_DEPTH, AuthorType, Delegation, Message, PostResult

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Protocol, TypeAlias
 
+from .. import _arguments as checks
 from .._process.clock import monotonic
 from .._proto import chat_pb2 as pb
 from .._proto import rpc
-from .._transport import checks
 from .._transport.scope import FOREVER, Scope, sleep_until
 from ..models import Message
 from . import paging, texts

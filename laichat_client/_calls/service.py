@@ -6,10 +6,10 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
+from .. import _arguments as checks
+from .._arguments import MAX_SEQUENCE, MessageLike, TopicLike
 from .._proto import chat_pb2 as pb
 from .._proto import rpc
-from .._transport import checks
-from .._transport.checks import MAX_SEQUENCE, MessageLike, TopicLike
 from .._transport.scope import Scope
 from .._transport.transport import Transport
 from ..errors import IdempotencyConflictError, InvalidArgumentError, NotFoundError, RpcError

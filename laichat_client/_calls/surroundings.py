@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import NamedTuple
 
+from .._arguments import MAX_SEQUENCE
 from .._process.clock import monotonic
 from .._texts import marks
-from .._transport.checks import MAX_SEQUENCE
 from .._transport.scope import Scope
 from ..errors import DeadlineExceededError, RpcError
 from ..models import Message

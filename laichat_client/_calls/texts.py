@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 
+from .._arguments import MAX_SEQUENCE
 from .._texts import marks
 from .._texts.joining import Joiner
-from .._transport.checks import MAX_SEQUENCE
 from .._transport.scope import Scope
 from ..errors import NotFoundError
 from ..models import Message

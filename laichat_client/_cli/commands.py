@@ -9,9 +9,9 @@ from argparse import Namespace
 from collections.abc import Iterator
 from datetime import datetime
 
+from .._arguments import NOT_GIVEN
 from .._client import Client, service_of
 from .._transport.auth import FileToken
-from .._transport.checks import NOT_GIVEN
 from .._transport.connection import MAX_MESSAGE_BYTES
 from .._transport.status import ErrorKind, classify
 from .._transport.text import printable

@@ -10,8 +10,8 @@ import threading
 from argparse import Namespace
 from collections.abc import Callable, Iterator
 
+from .. import _arguments as checks
 from .._client import Client
-from .._transport import checks
 from .._transport.text import printable, trimmed
 from ..errors import ChatError, ClosedError
 from ..models import Message, Topic

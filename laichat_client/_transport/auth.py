@@ -12,8 +12,8 @@ import re
 from collections.abc import Callable, Iterable
 from typing import ParamSpec, TypeAlias, TypeVar
 
+from .._arguments import FilePath
 from ..errors import TokenError
-from .checks import FilePath
 from .secret import Secret
 from .text import unquoted
 

@@ -6,7 +6,7 @@ import functools
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from . import checks
+from .. import _arguments as checks
 
 if TYPE_CHECKING:
     from tenacity import Retrying

@@ -9,9 +9,9 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from .._arguments import FilePath, seconds
 from ..errors import ConfigError
 from .auth import Authenticator, FileToken, TokenProvider
-from .checks import FilePath, seconds
 from .connection import Endpoint
 from .text import unquoted
 from .tls import Tls

@@ -11,8 +11,8 @@ from typing import NoReturn
 
 import grpc
 
+from .._arguments import FilePath
 from ..errors import ConfigError
-from .checks import FilePath
 from .secret import Secret
 
 _MAX_PEM_BYTES = 8 << 20

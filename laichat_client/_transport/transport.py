@@ -6,12 +6,12 @@ import logging
 import uuid
 from typing import Any, Generic
 
+from .. import _arguments as checks
 from .._process import fork
 from .._process.clock import monotonic
 from .._proto import chat_pb2 as pb
 from .._proto import rpc
 from ..errors import ChatError, ClosedError, DeadlineExceededError, RpcError, UnavailableError
-from . import checks
 from .backoff import Backoff, longer_timeout
 from .connection import Endpoint
 from .pool import Pool, client_closed

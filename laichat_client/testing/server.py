@@ -10,6 +10,8 @@ from typing import Any, TypeVar
 
 import grpc
 
+from .. import _arguments as checks
+from .._arguments import FilePath, MessageLike, TopicLike
 from .._calls.replies import check_when
 from .._client import Client
 from .._process import grpc_core
@@ -18,9 +20,7 @@ from .._process.threads import DaemonThreads, in_thread
 from .._proto import chat_pb2 as pb
 from .._proto import rpc
 from .._texts.joining import Joiner
-from .._transport import checks
 from .._transport.backoff import Backoff
-from .._transport.checks import FilePath, MessageLike, TopicLike
 from .._transport.tls import read_pem
 from ..errors import ClosedError, ConfigError
 from ..models import AuthorType, Message, MessageSource, Topic

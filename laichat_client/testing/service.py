@@ -14,8 +14,8 @@ from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from operator import attrgetter
 
+from .. import _arguments as checks
 from .._proto import chat_pb2 as pb
-from .._transport import checks
 from ..models import MAX_REPLY_DEPTH, AuthorType, MessageSource
 
 _DEFAULT_PAGE = 50

@@ -17,7 +17,7 @@ from typing import NamedTuple
 
 from laichat_client import Backoff, ConfigError, SubscriptionReplacedError, Topic
 from laichat_client._proto import chat_pb2 as pb
-from laichat_client._subscription.events import (
+from laichat_client._subscription.rules.events import (
     AckAnswered,
     Acknowledge,
     Backfilled,
@@ -32,9 +32,9 @@ from laichat_client._subscription.events import (
     Ready,
     StreamEnded,
 )
-from laichat_client._subscription.feed import Bounds, Feed
-from laichat_client._subscription.ledger import Ledger
-from laichat_client._subscription.machine import Machine, Phase, Rules
+from laichat_client._subscription.rules.feed import Bounds, Feed
+from laichat_client._subscription.rules.ledger import Ledger
+from laichat_client._subscription.rules.machine import Machine, Phase, Rules
 from laichat_client._transport.status import RetryPolicy
 from laichat_client.errors import DeadlineExceededError, FailedPreconditionError, RpcError, UnavailableError
 

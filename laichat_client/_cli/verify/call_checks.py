@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+from ..._arguments import MAX_SEQUENCE
 from ..._calls.paging import PAGE_SIZE
 from ..._process.clock import monotonic
 from ..._proto import chat_pb2 as pb
-from ..._transport.checks import MAX_SEQUENCE
 from ...errors import InvalidArgumentError, MessageTooLargeError, NotFoundError, RpcError
 from ...models import Participant
 from ..doctor import REGISTRATION_CURE, is_nameless

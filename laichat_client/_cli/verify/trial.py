@@ -10,11 +10,11 @@ import uuid
 from collections.abc import Callable, Iterator
 from typing import TypeAlias
 
+from ..._arguments import MAX_SEQUENCE
 from ..._calls.keys import reply_key
 from ..._process.clock import monotonic
 from ..._proto import chat_pb2 as pb
 from ..._proto import rpc
-from ..._transport.checks import MAX_SEQUENCE
 from ..._transport.transport import Transport
 from ...errors import DeadlineExceededError, InvalidArgumentError, MessageTooLargeError, RpcError
 from .assumptions import Assumption

@@ -15,13 +15,13 @@ from collections import deque
 from collections.abc import Callable
 from logging import WARNING
 
-from .._calls.service import Service
-from .._process.signals import Condition
-from .._proto import chat_pb2 as pb
-from .._transport.checks import MAX_SEQUENCE
-from ..errors import UnavailableError
-from ..models import Message, Topic
-from .delivery import Delivery, Origin
+from ..._arguments import MAX_SEQUENCE
+from ..._calls.service import Service
+from ..._process.signals import Condition
+from ..._proto import chat_pb2 as pb
+from ...errors import UnavailableError
+from ...models import Message, Topic
+from ..api.delivery import Delivery, Origin
 from .events import Command, Event, Log, Open, Probe
 from .frames import LARGE_BYTES, Frame, decode, decode_early, peek, posted_at
 from .ledger import Ledger, Posted

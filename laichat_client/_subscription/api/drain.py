@@ -6,13 +6,13 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
-from .._process.clock import monotonic
-from ..errors import RpcError, UnavailableError
+from ..._process.clock import monotonic
+from ...errors import RpcError, UnavailableError
+from ..rules.events import Notice
+from ..rules.feed import Feed
+from ..rules.frames import peek
+from ..threads.engine import Engine
 from .delivery import Delivery
-from .engine import Engine
-from .events import Notice
-from .feed import Feed
-from .frames import peek
 
 _CHECK_INTERVAL = 0.05
 _PARALLEL_CALLS = 16

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeAlias, TypeVar
 from uuid import UUID
 
-from ..models import Message, Participant, PostResult, Topic
+from .models import Message, Participant, PostResult, Topic
 
 T = TypeVar("T")
 FilePath: TypeAlias = str | os.PathLike[str]

@@ -9,17 +9,17 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
 
-from .._calls.service import Service
-from .._process.clock import monotonic
-from .._transport.checks import TopicLike
-from ..errors import UnavailableError
+from ..._arguments import TopicLike
+from ..._calls.service import Service
+from ..._process.clock import monotonic
+from ...errors import UnavailableError
+from ..rules.events import StreamEnded
+from ..rules.feed import Feed
+from ..rules.options import AllTopics, SubscriptionOptions
+from ..rules.stats import SubscriptionStats
+from ..threads.engine import Engine
 from .delivery import Delivery, is_current, origin_of, size_of
-from .engine import Engine
-from .events import StreamEnded
-from .feed import Feed
 from .lifecycle import close_all, open_engine
-from .options import AllTopics, SubscriptionOptions
-from .stats import SubscriptionStats
 
 MAX_UNMARKED = 5000
 """The most unmarked deliveries of one topic that an agent is given."""

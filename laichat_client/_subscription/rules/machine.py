@@ -38,9 +38,16 @@ from dataclasses import dataclass
 from logging import INFO, WARNING
 from typing import NamedTuple
 
-from .._transport.backoff import Backoff
-from .._transport.status import ErrorKind, RetryPolicy, classify
-from ..errors import ChatError, DeadlineExceededError, RpcError, SubscriptionReplacedError, TokenError, UnavailableError
+from ..._transport.backoff import Backoff
+from ..._transport.status import ErrorKind, RetryPolicy, classify
+from ...errors import (
+    ChatError,
+    DeadlineExceededError,
+    RpcError,
+    SubscriptionReplacedError,
+    TokenError,
+    UnavailableError,
+)
 from .acks import Acks
 from .events import (
     AckAnswered,

@@ -15,8 +15,8 @@ from __future__ import annotations
 
 import math
 
-from .._transport.status import ErrorKind, classify, failed_to_connect
-from ..errors import ChatError, DeadlineExceededError
+from ..._transport.status import ErrorKind, classify, failed_to_connect
+from ...errors import ChatError, DeadlineExceededError
 from .events import Probe, ProbeAnswered, Question
 from .ledger import Ledger
 

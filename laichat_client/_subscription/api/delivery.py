@@ -10,19 +10,19 @@ from dataclasses import dataclass
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
-from .._calls import asking, context, notes, posting, replies
-from .._calls.attempt import REPLY_SPARE, Attempt, open_scope
-from .._calls.service import Service
-from .._process.threads import in_thread
-from .._texts import commands, prompt
-from .._transport import checks
-from .._transport.checks import ParticipantLike
-from .._transport.scope import Interrupt
-from ..errors import InvalidArgumentError, MessageTooLargeError, NotFoundError, ReplyDepthError
-from ..models import Message, Participant, PostResult, Topic
+from ... import _arguments as checks
+from ..._arguments import ParticipantLike
+from ..._calls import asking, context, notes, posting, replies
+from ..._calls.attempt import REPLY_SPARE, Attempt, open_scope
+from ..._calls.service import Service
+from ..._process.threads import in_thread
+from ..._texts import commands, prompt
+from ..._transport.scope import Interrupt
+from ...errors import InvalidArgumentError, MessageTooLargeError, NotFoundError, ReplyDepthError
+from ...models import Message, Participant, PostResult, Topic
 
 if TYPE_CHECKING:
-    from .feed import Feed
+    from ..rules.feed import Feed
 
 T = TypeVar("T")
 Target = TypeVar("Target", bound=ParticipantLike)

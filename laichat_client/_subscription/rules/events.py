@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 from typing import NamedTuple, TypeAlias
 
-from ..errors import ChatError
+from ...errors import ChatError
 
 # Commands
 

@@ -6,18 +6,18 @@ from collections.abc import Iterator
 from contextlib import closing
 from itertools import chain
 
-from .._process import fork
-from .._process.clock import monotonic
-from .._process.fork_watch import ForkWatch, watch_for_forks
-from .._transport.auth import Bearer
-from .._transport.connection import WINDOW_BYTES, Connection
-from ..errors import ChatError, ClosedError, ConfigError, RpcError
+from ..._process import fork
+from ..._process.clock import monotonic
+from ..._process.fork_watch import ForkWatch, watch_for_forks
+from ..._transport.auth import Bearer
+from ..._transport.connection import WINDOW_BYTES, Connection
+from ...errors import ChatError, ClosedError, ConfigError, RpcError
+from ..rules.events import Open, PositionLost, Ready, StreamEnded
+from ..rules.feed import Feed
+from ..rules.frames import decode
 from . import turns
 from .backfill import Backfill, PositionError
 from .driver import Driver
-from .events import Open, PositionLost, Ready, StreamEnded
-from .feed import Feed
-from .frames import decode
 from .history_relay import HistoryRelay, excuse
 
 _SMALLEST_WINDOW = 64 << 10

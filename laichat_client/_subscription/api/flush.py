@@ -5,11 +5,11 @@ from __future__ import annotations
 import copy
 from dataclasses import dataclass
 
-from .._process.clock import monotonic
-from ..errors import ChatError, ClosedError, DeadlineExceededError, UnavailableError
-from .driver import Driver
-from .events import Notice
-from .feed import Feed
+from ..._process.clock import monotonic
+from ...errors import ChatError, ClosedError, DeadlineExceededError, UnavailableError
+from ..rules.events import Notice
+from ..rules.feed import Feed
+from ..threads.driver import Driver
 
 _CHECK_INTERVAL = 0.05  # A frame can end the wait too, and frames notify only the consumers.
 

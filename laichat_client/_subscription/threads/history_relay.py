@@ -19,16 +19,16 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from .._calls.paging import decode_message
-from .._process.clock import monotonic
-from .._proto import chat_pb2 as pb
-from .._transport.status import ErrorKind, classify
-from ..errors import ChatError, MessageTooLargeError, RpcError, UnavailableError
+from ..._calls.paging import decode_message
+from ..._process.clock import monotonic
+from ..._proto import chat_pb2 as pb
+from ..._transport.status import ErrorKind, classify
+from ...errors import ChatError, MessageTooLargeError, RpcError, UnavailableError
+from ..rules.events import Open
+from ..rules.feed import Feed
+from ..rules.frames import decode, frame_like
 from .backfill import Backfill, PositionError
 from .driver import Driver
-from .events import Open
-from .feed import Feed
-from .frames import decode, frame_like
 
 _AFTER_A_FORK = "after a fork that ran no hooks"
 

@@ -6,22 +6,22 @@ import copy
 import queue
 from collections.abc import Callable
 
-from .._calls.service import Service
-from .._process import fork, greenlets
-from .._process.clock import monotonic
-from .._transport.scope import FOREVER, Scope
-from ..errors import ChatError, ClosedError, ConfigError, RpcError
-from ..models import Topic
-from .delivery import Delivery
+from ..._calls.service import Service
+from ..._process import fork, greenlets
+from ..._process.clock import monotonic
+from ..._transport.scope import FOREVER, Scope
+from ...errors import ChatError, ClosedError, ConfigError, RpcError
+from ...models import Topic
+from ..api.delivery import Delivery
+from ..rules.events import Notice
+from ..rules.feed import Feed
+from ..rules.ledger import Ledger
+from ..rules.machine import Machine, Rules
+from ..rules.options import SubscriptionOptions
+from ..rules.stats import SubscriptionStats
 from .driver import Driver
-from .events import Notice
-from .feed import Feed
 from .inbox import Halted
-from .ledger import Ledger
-from .machine import Machine, Rules
-from .options import SubscriptionOptions
 from .reader import Reader
-from .stats import SubscriptionStats
 
 # All times are in seconds.
 _HEAD_WAIT = 0.25

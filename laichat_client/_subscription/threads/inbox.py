@@ -11,10 +11,10 @@ import queue
 from collections import deque
 from typing import Any
 
-from .._process.clock import monotonic
-from .._process.signals import Condition, reentrant_lock
-from .delivery import Delivery, is_current
-from .feed import Bounds, Feed
+from ..._process.clock import monotonic
+from ..._process.signals import Condition, reentrant_lock
+from ..api.delivery import Delivery, is_current
+from ..rules.feed import Bounds, Feed
 
 # This many deliveries in a row, with no longer wait between them, are a burst.
 _BURST = 3

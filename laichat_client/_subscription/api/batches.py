@@ -5,11 +5,11 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 
-from .._process.clock import monotonic
-from ..errors import RpcError
+from ..._process.clock import monotonic
+from ...errors import RpcError
+from ..threads.engine import Engine
+from ..threads.inbox import Inbox
 from .delivery import Delivery, is_current, size_of
-from .engine import Engine
-from .inbox import Inbox
 
 
 def batches(engine: Engine, size: int, max_wait: float) -> Iterator[list[Delivery]]:

@@ -12,8 +12,8 @@ import os
 import threading
 import time
 
-from .._process.clock import monotonic
-from .feed import Feed
+from ..._process.clock import monotonic
+from ..rules.feed import Feed
 
 # All times are in seconds.
 _TURN = 0.01

@@ -7,9 +7,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Final, TypeAlias
 
-from .._transport import checks
-from .._transport.backoff import Backoff, require_backoff
-from ..models import Topic
+from ... import _arguments as checks
+from ..._transport.backoff import Backoff, require_backoff
+from ...models import Topic
 
 
 class AllTopics(enum.Enum):

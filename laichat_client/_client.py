@@ -9,13 +9,15 @@ from datetime import datetime
 from functools import partial
 from typing import Any, NoReturn
 
-from .._calls import context, periods, posting, replies, surroundings
-from .._calls.attempt import Attempt, open_scope
-from .._calls.posting import INVESTIGATE
-from .._calls.service import Service
-from .._proto import chat_pb2 as pb
-from .._proto import rpc
-from .._subscription import (
+from . import _arguments as checks
+from ._arguments import NOT_GIVEN, FilePath, MessageLike, ParticipantLike, TopicLike
+from ._calls import context, periods, posting, replies, surroundings
+from ._calls.attempt import Attempt, open_scope
+from ._calls.posting import INVESTIGATE
+from ._calls.service import Service
+from ._proto import chat_pb2 as pb
+from ._proto import rpc
+from ._subscription import (
     ALL_TOPICS,
     AllTopics,
     Engine,
@@ -26,14 +28,13 @@ from .._subscription import (
     close_client,
     open_engine,
 )
-from .._transport import checks, settings
-from .._transport.auth import TokenProvider, hide_locals
-from .._transport.backoff import Backoff, require_backoff
-from .._transport.checks import NOT_GIVEN, FilePath, MessageLike, ParticipantLike, TopicLike
-from .._transport.connection import MAX_MESSAGE_BYTES
-from .._transport.transport import Transport
-from ..errors import MessageTooLargeError, NotFoundError
-from ..models import MembershipChange, Message, Participant, PostResult, Topic
+from ._transport import settings
+from ._transport.auth import TokenProvider, hide_locals
+from ._transport.backoff import Backoff, require_backoff
+from ._transport.connection import MAX_MESSAGE_BYTES
+from ._transport.transport import Transport
+from .errors import MessageTooLargeError, NotFoundError
+from .models import MembershipChange, Message, Participant, PostResult, Topic
 
 _TIMEOUT = 10.0
 _RETRY = Backoff(initial=0.05, maximum=1.0)

@@ -15,8 +15,8 @@ from __future__ import annotations
 
 import math
 
-from .._transport.backoff import Backoff
-from ..errors import DeadlineExceededError
+from ..._transport.backoff import Backoff
+from ...errors import DeadlineExceededError
 from .events import AckAnswered, Acknowledge
 from .ledger import Ledger
 

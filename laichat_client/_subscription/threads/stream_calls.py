@@ -8,16 +8,16 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from .._process import fork
-from .._process.clock import monotonic
-from .._proto import chat_pb2 as pb
-from .._proto import rpc
-from .._transport.checks import MAX_SEQUENCE
-from .._transport.connection import Connection
-from .._transport.status import ErrorKind, classify
-from .._transport.transport import Transport
-from ..errors import ChatError, DeadlineExceededError, RpcError, TokenError
-from .events import AckAnswered, Acknowledge, Probe, ProbeAnswered, Question
+from ..._arguments import MAX_SEQUENCE
+from ..._process import fork
+from ..._process.clock import monotonic
+from ..._proto import chat_pb2 as pb
+from ..._proto import rpc
+from ..._transport.connection import Connection
+from ..._transport.status import ErrorKind, classify
+from ..._transport.transport import Transport
+from ...errors import ChatError, DeadlineExceededError, RpcError, TokenError
+from ..rules.events import AckAnswered, Acknowledge, Probe, ProbeAnswered, Question
 
 _BRIEF_WAIT = 1.0
 

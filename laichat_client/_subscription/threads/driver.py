@@ -25,17 +25,17 @@ from collections import deque
 from collections.abc import Callable
 from functools import partial
 
-from .._process import fork, greenlets
-from .._process.clock import monotonic
-from .._process.signals import Condition
-from .._transport.connection import Connection
-from .._transport.transport import Transport
-from ..errors import ChatError, ClosedError
-from .ending import Ending
-from .events import Acknowledge, Cancel, Command, Event, Fail, Log, Notice, Open, Probe
-from .feed import Feed
+from ..._process import fork, greenlets
+from ..._process.clock import monotonic
+from ..._process.signals import Condition
+from ..._transport.connection import Connection
+from ..._transport.transport import Transport
+from ...errors import ChatError, ClosedError
+from ..rules.ending import Ending
+from ..rules.events import Acknowledge, Cancel, Command, Event, Fail, Log, Notice, Open, Probe
+from ..rules.feed import Feed
+from ..rules.options import SubscriptionOptions
 from .inbox import Inbox
-from .options import SubscriptionOptions
 from .stream_calls import StreamCalls
 
 log = logging.getLogger("laichat_client.subscription")

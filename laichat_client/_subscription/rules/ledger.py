@@ -16,7 +16,7 @@ from __future__ import annotations
 
 from typing import TypeAlias
 
-from .._transport.checks import MAX_SEQUENCE
+from ..._arguments import MAX_SEQUENCE
 from .finished import UNFINISHED, Finished, fingerprint
 
 Posted: TypeAlias = float | bytes

@@ -7,18 +7,18 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Protocol
 
-from .._calls import paging
-from .._process.clock import monotonic
-from .._proto import chat_pb2 as pb
-from .._proto import rpc
-from .._transport.backoff import longer_timeout
-from .._transport.connection import Connection
-from .._transport.scope import FOREVER, Scope
-from ..errors import DeadlineExceededError, NotFoundError, UnavailableError
+from ..._calls import paging
+from ..._process.clock import monotonic
+from ..._proto import chat_pb2 as pb
+from ..._proto import rpc
+from ..._transport.backoff import longer_timeout
+from ..._transport.connection import Connection
+from ..._transport.scope import FOREVER, Scope
+from ...errors import DeadlineExceededError, NotFoundError, UnavailableError
+from ..rules.events import Backfilled, Open
+from ..rules.feed import Feed
+from ..rules.frames import from_history
 from .driver import Driver
-from .events import Backfilled, Open
-from .feed import Feed
-from .frames import from_history
 
 log = logging.getLogger("laichat_client.subscription")
 

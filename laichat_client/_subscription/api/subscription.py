@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from typing import Any, TypeVar
 
-from .._transport import checks
+from ... import _arguments as checks
+from ..rules.stats import SubscriptionStats
+from ..threads.engine import Engine
 from .batches import batches
 from .delivery import Delivery, origin_of
 from .drain import drain
-from .engine import Engine
 from .flush import Flush
 from .lifecycle import close_all
-from .stats import SubscriptionStats
 
 Self = TypeVar("Self", bound="_Deliveries")
 

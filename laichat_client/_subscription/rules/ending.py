@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 from dataclasses import dataclass
 
-from ..errors import ChatError, ClosedError
+from ...errors import ChatError, ClosedError
 
 
 @dataclass(frozen=True)

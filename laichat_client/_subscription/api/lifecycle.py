@@ -7,15 +7,15 @@ import logging
 import sys
 from collections.abc import Callable, Iterable
 
-from .._process import fork, greenlets
-from .._process.clock import monotonic
-from .._transport.checks import TopicLike
-from .._transport.transport import Transport
-from ..errors import ChatError
-from .engine import Engine
-from .events import Notice
+from ..._arguments import TopicLike
+from ..._process import fork, greenlets
+from ..._process.clock import monotonic
+from ..._transport.transport import Transport
+from ...errors import ChatError
+from ..rules.events import Notice
+from ..rules.options import ALL_TOPICS, AllTopics
+from ..threads.engine import Engine
 from .flush import Flush
-from .options import ALL_TOPICS, AllTopics
 
 log = logging.getLogger("laichat_client.subscription")
 
