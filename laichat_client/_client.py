@@ -20,13 +20,12 @@ from ._proto import rpc
 from ._subscription import (
     ALL_TOPICS,
     AllTopics,
-    Engine,
     Position,
     Subscription,
     SubscriptionGroup,
     SubscriptionOptions,
     close_client,
-    open_engine,
+    subscribe,
 )
 from ._transport import settings
 from ._transport.auth import TokenProvider, hide_locals
@@ -172,7 +171,7 @@ class Client:
         options = SubscriptionOptions(
             after, remember_marks, max_queued, max_queued_bytes, reconnect, reconnect_when_replaced, probe_interval
         )
-        return Subscription(open_engine(Engine(self._service, options), [topic], timeout))
+        return Subscription(subscribe(self._service, options, [topic], timeout))
 
     def subscribe_many(
         self,
@@ -197,7 +196,7 @@ class Client:
             after, remember_marks, max_queued, max_queued_bytes, reconnect, reconnect_when_replaced, probe_interval
         )
         options.check_for_group()
-        return SubscriptionGroup(open_engine(Engine(self._service, options), topic_list(topics), timeout))
+        return SubscriptionGroup(subscribe(self._service, options, topic_list(topics), timeout))
 
     # Messages
 

@@ -178,7 +178,7 @@ def test_13_the_helpers_call_their_rpcs(service, client):
 def test_14_unimplemented_rpcs_have_no_helper(client, method):
     with pytest.raises(UnimplementedError):
         client._transport.call(method, method.request(), client._transport.scope())
-    paths = [*ROOT.glob("laichat_client/_client/*.py"), *ROOT.glob("laichat_client/_calls/*.py")]
+    paths = [*ROOT.glob("laichat_client/_client.py"), *ROOT.glob("laichat_client/_calls/*.py")]
     source = "".join(path.read_text("utf-8") for path in paths)
     assert "rpc.AgentPostMessage" in source and f"rpc.{method.name}" not in source
 

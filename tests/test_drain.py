@@ -120,9 +120,9 @@ def test_a_drain_that_waits_does_not_use_up_another_threads_wake_up(service, cli
     service.say()  # It precedes the cursor, so the drain waits for the stream to be quiet for long enough.
     sub = client.subscribe_many(["ops", dev := service.add_topic("dev")])
     draining = in_thread(list, sub.drain(idle=60))
-    until(lambda: sub._engine.inbox._sleepers == 1)
+    until(lambda: sub._driver.inbox._sleepers == 1)
     taking = in_thread(way, sub)
-    until(lambda: sub._engine.inbox._sleepers == 2)
+    until(lambda: sub._driver.inbox._sleepers == 2)
     said = service.say(topic=dev)
     assert sequences(taking.result(10)) == said
     sub.stop()

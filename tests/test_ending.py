@@ -33,7 +33,7 @@ def call_with_takeover(step, moment, rival, sub):
         nonlocal lines
         if "._subscription." not in frame.f_globals["__name__"]:
             return None
-        if event == "line" and not sub._engine.lock._is_owned():
+        if event == "line" and not sub._driver.lock._is_owned():
             lines += 1
             if lines == moment:
                 take_over(rival, sub)
@@ -91,7 +91,7 @@ def test_a_takeover_after_a_stop_is_raised_only_by_a_flush_that_it_has_spoiled(s
 def test_a_subscription_that_is_closed_while_it_holds_the_turn_is_freed(service, client):
     service.backlog(3)
     with client.subscribe("ops") as sub:
-        feed = weakref.ref(sub._engine.driver.feeds[0])
+        feed = weakref.ref(sub._driver.feeds[0])
         until(lambda: turns.of_this_process().holder is feed())
     del sub
     gc.collect()

@@ -309,8 +309,8 @@ def test_a_stream_that_is_to_begin_during_a_fork_waits_until_it_is_over(service,
     before, during = BEGIN_DURING_A_FORK[name]
     source = f"""
 from laichat_client._process import fork
-from laichat_client._subscription.threads import engine
-engine._NEW_TOPIC_INTERVAL = 0.01
+from laichat_client._subscription.threads import opening
+opening._NEW_TOPIC_INTERVAL = 0.01
 fork._LONGEST_STEP = 60
 subs = []
 client.list_topics()
@@ -319,8 +319,8 @@ def begin():
     {during}
 subscriber = threading.Thread(target=begin)
 def new_feeds():
-    engines = [owner for owner in fork.running() if owner is not slow]
-    return [feed for owner in engines for feed in owner.driver.feeds if feed.topic.slug == "dev"]
+    drivers = [owner for owner in fork.running() if owner is not slow]
+    return [feed for owner in drivers for feed in owner.feeds if feed.topic.slug == "dev"]
 class SlowToPause:
     def pause_for_fork(self, deadline):
         print("pausing")
@@ -337,7 +337,7 @@ subscriber.join()
 (feed,) = new_feeds()
 while not feed.machine.probes.head_asked: time.sleep(0.005)
 client.post_message("dev", "afterwards")
-print(subs[0].get(10).message.content, feed.stats().generation)
+print(subs[0].get(10).message.content, feed.ledger.generation)
 """
     with forking(service, source) as child:
         child.line()

@@ -14,7 +14,7 @@ from laichat_client import ALL_TOPICS, MessageTooLargeError, PermissionDeniedErr
 from laichat_client._process.clock import monotonic
 from laichat_client._proto import chat_pb2 as pb
 from laichat_client._subscription.rules.machine import Phase
-from laichat_client._subscription.threads import engine, reader
+from laichat_client._subscription.threads import reader
 from laichat_client._transport.connection import Connection
 
 from .support.waiting import QUICK, is_full, reconnect, sequences, take, until
@@ -169,7 +169,7 @@ def test_the_next_stream_needs_no_history(service, client, thief):
     sub = client.subscribe("ops", reconnect=QUICK)
     finish(sub, 3)
     reconnect(service, sub)
-    until(lambda: sub._engine.driver.feeds[0].machine.settled)
+    until(lambda: sub._driver.feeds[0].machine.settled)
     calls = service.calls("History")
     assert service.say(3) == finish(sub, 3)
     assert service.calls("History") == calls
@@ -264,7 +264,7 @@ def test_after_a_rejected_ack_no_frame_makes_the_reader_reconnect(fake, thief):
     """The fork is noticed only then, when the generation has ended and so there is no start."""
     said = fake.backlog(3)
     sub = fake.client().subscribe("ops", reconnect=QUICK)
-    machine = sub._engine.driver.feeds[0].machine
+    machine = sub._driver.feeds[0].machine
     deliveries = take(sub, 3)
     fake.fail("Acknowledge", "FAILED_PRECONDITION", count=1000)
     sub.mark_processed(deliveries)
@@ -295,14 +295,14 @@ def test_with_a_position_frames_may_be_stolen_anywhere_around_the_seam(service, 
 
 def test_the_beginning_of_an_empty_topic_is_a_start(service, client, thief):
     sub = client.subscribe("ops", after=0)
-    until(lambda: not sub._engine.driver.feeds[0].machine.stream.backfilling)
+    until(lambda: not sub._driver.feeds[0].machine.stream.backfilling)
     thief.steal(1)
     assert service.say(2) == finish(sub, 2) and not thief.plans
     assert sub.stats().generation == 1
 
 
 def test_a_topic_that_all_topics_finds_later_loses_nothing(service, client, thief, monkeypatch):
-    monkeypatch.setattr(engine, "_NEW_TOPIC_INTERVAL", 0.02)
+    monkeypatch.setattr("laichat_client._subscription.threads.opening._NEW_TOPIC_INTERVAL", 0.02)
     sub = client.subscribe_many(ALL_TOPICS)
     topic = service.add_topic("dev")
     said = service.say(2, topic=topic)
@@ -319,11 +319,11 @@ def test_the_stream_that_follows_a_fork_with_hooks_may_lose_frames_too(service, 
     said = service.backlog(3)
     sub = client.subscribe("ops", reconnect=QUICK)
     held = take(sub, 3)
-    sub._engine.prepare_for_fork()
-    sub._engine.pause_for_fork(monotonic() + 10)
+    sub._driver.prepare_for_fork()
+    sub._driver.pause_for_fork(monotonic() + 10)
     new = restore(service, said[0], 4) if restored else service.say(2)
     thief.steal(*said, said[-1] + 1)
     sub.mark_processed(held)
-    sub._engine.resume_after_fork()
+    sub._driver.resume_after_fork()
     expected = [said[0], *new] if restored else new
     assert finish(sub, len(expected)) == expected

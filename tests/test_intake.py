@@ -90,7 +90,7 @@ def test_a_failure_that_follows_a_stop_is_not_raised(service, new_intake):
 
 
 def test_the_position_of_a_new_topic_is_asked_for_by_the_thread_that_takes(service, new_intake, monkeypatch):
-    monkeypatch.setattr("laichat_client._subscription.threads.engine._NEW_TOPIC_INTERVAL", 0.01)
+    monkeypatch.setattr("laichat_client._subscription.threads.opening._NEW_TOPIC_INTERVAL", 0.01)
     threads = []
     intake = new_intake(service, ALL_TOPICS, after=lambda topic: threads.append(threading.current_thread()) or 0)
     dev = service.add_topic("dev")
@@ -164,14 +164,14 @@ def test_a_replay_that_a_late_mark_finishes_while_it_is_taken_is_left_out(servic
     said = service.say(2)
     (old,) = take(intake, 1)
     reconnect(service, intake)
-    get = intake._engine.get
+    get = intake._driver.get
 
     def get_and_mark(timeout):
         replay = get(timeout)
         intake.mark(old)
         return replay
 
-    monkeypatch.setattr(intake._engine, "get", get_and_mark)
+    monkeypatch.setattr(intake._driver, "get", get_and_mark)
     assert sequences(take(intake, 1)) == said[1:]
 
 

@@ -6,14 +6,14 @@ import threading
 import pytest
 
 from laichat_client import ALL_TOPICS
-from laichat_client._subscription.threads import engine
+from laichat_client._subscription.threads import opening
 
 from .support.waiting import QUICK, sequences, take, until, warnings_in
 
 
 @pytest.fixture
 def quick_discovery(monkeypatch):
-    monkeypatch.setattr(engine, "_NEW_TOPIC_INTERVAL", 0.01)
+    monkeypatch.setattr(opening, "_NEW_TOPIC_INTERVAL", 0.01)
 
 
 def new_topic(service, count):
@@ -81,7 +81,7 @@ def test_a_stop_amid_the_first_messages_names_those_that_will_not_come_again(
     with client.subscribe_many(ALL_TOPICS) as sub:
         dev, said = new_topic(service, 5)
         until(lambda: "dev" in sub.stats() and sub.stats()["dev"].queued == 5)
-        until(lambda: not sub._engine.driver.feeds[-1].machine.stream.backfilling)
+        until(lambda: not sub._driver.feeds[-1].machine.stream.backfilling)
         service.say(later, topic=dev)  # The service has a cursor for this one.
         until(lambda: sub.stats()["dev"].queued == 5 + later)
         sub.mark_processed(take(sub, taken)[:marked])
@@ -120,7 +120,7 @@ def test_a_stop_between_two_pages_names_no_last_sequence(service, client, quick_
 def test_a_loop_goes_on_when_another_thread_has_seen_to_the_new_topic(service, client):
     """A trace function stands in for the other thread, just after this one has found the inbox halted."""
     sub = client.subscribe_many(ALL_TOPICS, after=lambda topic: 0)
-    inbox = sub._engine.inbox
+    inbox = sub._driver.inbox
     said = service.say()
     until(lambda: sub.stats()["ops"].queued)
     with inbox.lock:

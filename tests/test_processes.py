@@ -305,7 +305,7 @@ def unprotected_jumps(code):
 def test_ctrl_c_cannot_leave_a_loop_with_a_lock_held():
     found = []
     locked_blocks = 0
-    for path in (ROOT / "laichat_client").glob("_*/*.py"):
+    for path in (ROOT / "laichat_client").glob("_*/**/*.py"):
         for function in ast.walk(ast.parse(path.read_text("utf-8"))):
             if isinstance(function, ast.FunctionDef):
                 blocks = [node for node in ast.walk(function) if isinstance(node, ast.With)]

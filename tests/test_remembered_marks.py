@@ -70,8 +70,8 @@ def test_a_finished_message_is_skipped_although_its_reader_has_yet_to_look(servi
     said = service.backlog(1)
     with client.subscribe("ops", remember_marks=True, reconnect=QUICK) as sub:
         said += service.say()
-        (feed,) = sub._engine.driver.feeds
-        inbox = sub._engine.inbox
+        (feed,) = sub._driver.feeds
+        inbox = sub._driver.inbox
         until(lambda: len(feed.frames) == 2)
         second = feed.frames[1]
         sub.mark_processed(take(sub, 2)[1])

@@ -8,7 +8,7 @@ import pytest
 from laichat_client import Backoff, UnavailableError
 from laichat_client._process.clock import monotonic
 from laichat_client._subscription.rules.events import Acknowledge
-from laichat_client._subscription.threads import driver, stream_calls
+from laichat_client._subscription.threads import stream_calls, thread_set
 from laichat_client.testing.service import Refusal
 
 from .support.waiting import Child, in_thread, is_full, sequences, take, until
@@ -90,9 +90,9 @@ def test_only_the_answer_on_the_streams_connection_counts(fake, routes):
 
 def acknowledge_on(sub, *, brief):
     """Send an ACK of the stream's one message, as the driver would."""
-    (stream,) = sub._engine.driver._streams.values()
+    (stream,) = sub._driver.streams.calls.values()
     (d,) = take(sub, 1)
-    subscription_id = sub._engine.driver.feeds[0].ledger.subscription_id
+    subscription_id = sub._driver.feeds[0].ledger.subscription_id
     return stream.acknowledge(Acknowledge(1, d.message.sequence, subscription_id, monotonic() + 10, False, brief))
 
 
@@ -140,7 +140,7 @@ def test_a_token_provider_that_fails_is_not_asked_again_for_the_repeat(fake):
 def test_the_ack_of_a_cancelled_stream_is_not_sent_and_asks_for_no_token(service):
     asked = []
     sub = service.client(token=lambda: asked.append(1) or service.token("bot")).subscribe("ops")
-    (stream,) = sub._engine.driver._streams.values()
+    (stream,) = sub._driver.streams.calls.values()
     sub.close()
     asked.clear()
     answer = stream.acknowledge(Acknowledge(1, 1, "id", monotonic() + 10, reuse_token=False))
@@ -196,7 +196,7 @@ def test_under_gevent_a_close_in_a_signal_handler_keeps_the_connection_for_the_f
 
 
 def test_a_hung_ack_does_not_delay_a_close_after_ctrl_c(service, monkeypatch):
-    monkeypatch.setattr(driver, "_JOIN_TIMEOUT", 60)
+    monkeypatch.setattr(thread_set, "_JOIN_TIMEOUT", 60)
     sub = service.client(timeout=60).subscribe("ops")
     service.delay("Acknowledge", 60)
     mark_one(service, sub)

@@ -13,7 +13,7 @@ from laichat_client._process.clock import monotonic
 from laichat_client._proto import chat_pb2 as pb
 from laichat_client._subscription.rules import acks
 from laichat_client._subscription.rules.events import Notice, StreamEnded
-from laichat_client._subscription.threads import engine, turns
+from laichat_client._subscription.threads import turns
 from laichat_client.errors import UnavailableError
 
 from .support.waiting import QUICK, in_thread, is_full, reconnect, sdk_threads, sequences, take, until
@@ -42,13 +42,13 @@ def test_messages_that_wait_in_the_queue_do_not_make_a_stream_look_dead(fake, mo
 
 def test_no_stream_is_opened_once_stop_has_returned(service, client):
     sub = client.subscribe("ops", reconnect=Backoff(1e-9, 1e-9))
-    driver = sub._engine.driver
+    driver = sub._driver
     (feed,) = driver.feeds
     with driver.lock:  # No driver thread can see the stop before the reader reports.
         sub.stop()
         driver.dispatch(feed, StreamEnded(feed.machine.stream.number, UnavailableError("down")))
         driver.dispatch(feed, Notice.TICK)
-        assert feed not in driver._to_open
+        assert feed not in driver.streams._to_open
 
 
 def test_an_answer_with_a_cursor_below_the_ack_is_a_failure(fake, monkeypatch):
@@ -79,22 +79,22 @@ def test_a_restore_during_a_fork_skips_none_of_the_new_messages(service, client)
     sub = client.subscribe("ops", reconnect=QUICK)
     said = service.say(3)
     take(sub, 3)
-    sub._engine.prepare_for_fork()
-    sub._engine.pause_for_fork(monotonic() + 10)
+    sub._driver.prepare_for_fork()
+    sub._driver.pause_for_fork(monotonic() + 10)
     service.down()
     service.restore(said[0])
     service.say(3, content="new")
     service.up()
     until(lambda: not service.streams())
-    sub._engine.resume_after_fork()
+    sub._driver.resume_after_fork()
     assert [d.message.content == "new" for d in take(sub, 4)] == [False, True, True, True]
 
 
 def test_a_frame_that_arrives_at_any_line_of_get_is_handed_out(service, client):
     """A trace function stands in for the reader, which appends without the lock."""
     sub = client.subscribe("ops")
-    inbox = sub._engine.inbox
-    (feed,) = sub._engine.driver.feeds
+    inbox = sub._driver.inbox
+    (feed,) = sub._driver.feeds
 
     def put(sequence):
         inbox.put((feed, frame_of(sequence), monotonic()))
@@ -123,7 +123,7 @@ def test_a_frame_that_arrives_at_any_line_of_get_is_handed_out(service, client):
 
 def test_the_inbox_behaves_as_a_queue(service, client):
     sub = client.subscribe("ops", max_queued=2)
-    inbox = sub._engine.inbox
+    inbox = sub._driver.inbox
     (feed,) = inbox.feeds
     assert isinstance(inbox, queue.Queue) and inbox.empty()
     pytest.raises(queue.Empty, inbox.get_nowait)
@@ -150,7 +150,7 @@ def test_a_backfill_gives_work_to_every_thread_that_waits(service, client):
     sub = client.subscribe("ops", after=0)
     all_at_work = threading.Barrier(16)
     workers = [in_thread(lambda: (sub.get(), all_at_work.wait(15))) for _ in range(16)]
-    until(lambda: sub._engine.inbox._sleepers == 16)
+    until(lambda: sub._driver.inbox._sleepers == 16)
     service.heal("History")
     assert [worker.exception(20) for worker in workers] == [None] * 16
 
@@ -164,7 +164,7 @@ def test_a_quiet_subscription_keeps_two_threads(service, client):
 def test_a_timer_that_a_reader_brings_forward_wakes_the_driver(service):
     # The pause outlasts the spare thread, so the other one sleeps until the new stream's minute is over.
     sub = service.client(timeout=60).subscribe("ops", after=0, probe_interval=0.05, reconnect=Backoff(0.6, 0.6))
-    until(lambda: sub._engine.driver.feeds[0].machine.probes.head_asked)
+    until(lambda: sub._driver.feeds[0].machine.probes.head_asked)
     service.fail("History", "UNAVAILABLE", count=10_000)  # So the next backfill reports nothing, and probes ping.
     reconnect(service, sub)
     pings = service.calls("GetTopic")
@@ -172,15 +172,15 @@ def test_a_timer_that_a_reader_brings_forward_wakes_the_driver(service):
 
 
 def test_a_fork_goes_ahead_as_soon_as_the_streams_are_cancelled(service, client, monkeypatch):
-    monkeypatch.setattr(engine, "_CANCEL_WAIT", 60)
+    monkeypatch.setattr("laichat_client._subscription.threads.driver._CANCEL_WAIT", 60)
     sub = client.subscribe("ops")
-    sub._engine.prepare_for_fork()
-    in_thread(sub._engine.pause_for_fork, monotonic() + 60).result(10)
+    sub._driver.prepare_for_fork()
+    in_thread(sub._driver.pause_for_fork, monotonic() + 60).result(10)
     until(lambda: not service.streams())
 
 
 def test_a_reader_that_found_no_room_does_not_wait_if_the_queue_has_emptied_since(service, client):
-    inbox = client.subscribe("ops")._engine.inbox
+    inbox = client.subscribe("ops")._driver.inbox
     assert inbox._wait_for_room(inbox.feeds[0], monotonic())
 
 
@@ -190,7 +190,7 @@ def test_a_reader_that_begins_to_wait_for_room_starts_the_repeats_of_the_last_ac
     service.say()
     sub.mark_processed(take(sub, 1))
     sub.flush()
-    until(lambda: sub._engine.driver.feeds[0].machine.wants_marks)
+    until(lambda: sub._driver.feeds[0].machine.wants_marks)
     service.say(2)
     until(lambda: service.calls("Acknowledge") > 2)
 
@@ -200,8 +200,8 @@ def test_a_delivery_that_is_put_back_wakes_a_thread_that_waits(service, client):
     service.say()
     batch = take(sub, 1)
     waiting = in_thread(sub.get)
-    until(lambda: sub._engine.inbox._sleepers)
-    sub._engine.inbox.put_back(batch)
+    until(lambda: sub._driver.inbox._sleepers)
+    sub._driver.inbox.put_back([(d._origin, d) for d in batch])
     assert [waiting.result(10)] == batch
 
 
@@ -216,8 +216,8 @@ def test_a_flush_does_not_wait_for_the_ack_interval(service, client, monkeypatch
 
 def test_the_process_keeps_no_closed_subscription(service, client):
     with client.subscribe("ops") as sub:
-        assert sub._engine in fork.running()
-    assert sub._engine not in fork.running()
+        assert sub._driver in fork.running()
+    assert sub._driver not in fork.running()
 
 
 def test_marks_are_stored_although_no_further_thread_can_start(service, client, monkeypatch):
@@ -230,7 +230,7 @@ def test_marks_are_stored_although_no_further_thread_can_start(service, client, 
     def refuse(*_):
         raise RuntimeError("can't start new thread")
 
-    monkeypatch.setattr(sub._engine.driver, "start_thread", refuse)
+    monkeypatch.setattr(sub._driver.threads, "start", refuse)
     sub.mark_processed(d)
     sub.close()
     assert service.cursor() == sequence

@@ -10,15 +10,11 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, islice, takewhile
 from typing import NamedTuple, TypeAlias
 
-from google.protobuf.message import DecodeError
-
 from .._arguments import MAX_SEQUENCE
 from .._proto import chat_pb2 as pb
+from .._transport.decoding import DECODE_ERRORS, garbled
 from ..errors import MessageTooLargeError, RpcError
 from ..models import Message
-
-DECODE_ERRORS = (DecodeError, UnicodeDecodeError)
-"""What protobuf raises for garbled bytes. The second comes from its pure-Python runtime."""
 
 # The server caps this. Its largest page reads twice as fast as its default one.
 PAGE_SIZE = 1000
@@ -32,10 +28,6 @@ Fetch: TypeAlias = Callable[[pb.HistoryRequest], pb.RawHistoryResponse]
 class Page(NamedTuple):
     messages: list[bytes]
     has_more: bool
-
-
-def garbled() -> RpcError:
-    return RpcError("the server sent a message that cannot be decoded", "DATA_LOSS")
 
 
 def _decode(encoded: Iterable[bytes]) -> Iterator[Message]:

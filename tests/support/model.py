@@ -10,12 +10,11 @@ trace is real, but the rules that need minutes to pass are left to ``test_machin
 
 import functools
 import math
-import threading
 from collections import deque
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from laichat_client import Backoff, ConfigError, SubscriptionReplacedError, Topic
+from laichat_client import Backoff, ConfigError, Delivery, SubscriptionReplacedError, Topic
 from laichat_client._proto import chat_pb2 as pb
 from laichat_client._subscription.rules.events import (
     AckAnswered,
@@ -168,18 +167,17 @@ class World:
         self.ledger = scenario.ledger(scenario.mode == "remember", position, borrowed=borrowed)
         rules = Rules("ops", 4, 3, SteadyBackoff(0.1, 0.1), first_timeout=None if borrowed else 4)
         self.machine = scenario.machine(rules, self.ledger, RetryPolicy(token_rotates=False))
-        # All copies of a world share these two. The lock is never released, and each step leaves the list empty.
-        lock = threading.RLock()
-        lock.acquire()
+        # All copies of a world share this list. Each step leaves it empty.
         self.marks_reported = []
         self.feed = scenario.feed(
             Topic(pb.Topic(slug="ops")),
             self.machine,
             self.ledger,
-            service=None,
             bounds=Bounds(scenario.room, 1 << 20),
-            lock=lock,
+            owner=None,
+            make_handout=Delivery,
             wake_machine=self.marks_reported.append,
+            wake_reader=lambda feed: None,
         )
         self.tell(Notice.TICK)
 

@@ -47,7 +47,7 @@ def take(sub, count):
 
 def is_full(sub):
     """Whether every reader of a subscription waits for room."""
-    return all(feed.reader_blocked for feed in sub._engine.driver.feeds)
+    return all(feed.reader_blocked for feed in sub._driver.feeds)
 
 
 def reconnect(service, sub):

@@ -6,13 +6,13 @@ import threading
 from collections.abc import Callable
 from typing import NamedTuple
 
-from ..._calls.paging import DECODE_ERRORS, garbled
 from ..._process.clock import monotonic
 from ..._process.signals import Condition, reentrant_lock
 from ..._proto import chat_pb2 as pb
 from ..._proto import rpc
 from ..._transport.auth import Bearer
 from ..._transport.connection import Connection
+from ..._transport.decoding import DECODE_ERRORS, garbled
 from ..._transport.transport import Transport
 from ...errors import ChatError
 

@@ -1,0 +1,1 @@
+"""What the application and the agent call. This code runs on their threads."""

@@ -7,39 +7,39 @@ from collections.abc import Iterator
 
 from ..._process.clock import monotonic
 from ...errors import RpcError
-from ..threads.engine import Engine
+from ..threads.driver import Driver
 from ..threads.inbox import Inbox
-from .delivery import Delivery, is_current, size_of
+from .delivery import Delivery, is_current, origin_of, size_of
 
 
-def batches(engine: Engine, size: int, max_wait: float) -> Iterator[list[Delivery]]:
+def batches(driver: Driver, size: int, max_wait: float) -> Iterator[list[Delivery]]:
     while True:
         batch: list[Delivery] = []
         try:
-            if not _gather(engine, batch, size, max_wait):
+            if not _gather(driver, batch, size, max_wait):
                 return
         except BaseException:  # After Ctrl-C or an alarm, the application may go on reading.
-            engine.inbox.put_back(batch)
+            driver.inbox.put_back([(origin_of(delivery), delivery) for delivery in batch])
             raise
         yield batch
 
 
-def _gather(engine: Engine, batch: list[Delivery], size: int, max_wait: float) -> bool:
+def _gather(driver: Driver, batch: list[Delivery], size: int, max_wait: float) -> bool:
     """Fill the batch, and return ``False`` if the loop has ended instead."""
-    inbox = engine.inbox
+    inbox = driver.inbox
     deadline = math.inf
     ended_generations = inbox.ended_generations
-    room = engine.options.max_queued_bytes
-    while engine.attend():
-        with engine.lock:
+    room = driver.options.max_queued_bytes
+    while driver.attend():
+        with driver.lock:
             if ended_generations != inbox.ended_generations:  # Their deliveries will come again.
                 ended_generations = inbox.ended_generations
                 batch[:] = filter(is_current, batch)
-                room = engine.options.max_queued_bytes - sum(map(size_of, batch))
+                room = driver.options.max_queued_bytes - sum(map(size_of, batch))
             try:
                 room = _fill(inbox, batch, size, room)
             except RpcError as error:
-                engine.fail(error)
+                driver.fail(error)
             if batch and not inbox.halted:
                 # The deadline outlives a stream, or streams that end sooner would never yield a batch.
                 deadline = min(deadline, monotonic() + max_wait)

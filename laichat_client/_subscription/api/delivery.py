@@ -6,9 +6,8 @@ import contextlib
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import CancelledError
-from dataclasses import dataclass
 from operator import attrgetter
-from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 from ... import _arguments as checks
 from ..._arguments import ParticipantLike
@@ -20,9 +19,7 @@ from ..._texts import commands, prompt
 from ..._transport.scope import Interrupt
 from ...errors import InvalidArgumentError, MessageTooLargeError, NotFoundError, ReplyDepthError
 from ...models import Message, Participant, PostResult, Topic
-
-if TYPE_CHECKING:
-    from ..rules.feed import Feed
+from ..rules.feed import Origin
 
 T = TypeVar("T")
 Target = TypeVar("Target", bound=ParticipantLike)
@@ -35,15 +32,6 @@ _NOTHING_WAS_STORED = (
     NotFoundError,
     ReplyDepthError,
 )
-
-
-@dataclass(frozen=True, slots=True, eq=False)
-class Origin:
-    """What the deliveries of one generation of one topic have in common."""
-
-    feed: Feed
-    generation: int
-    service: Service
 
 
 class Delivery:
@@ -87,7 +75,7 @@ class Delivery:
         It is ``"deploy"`` for ``/Deploy x``, ``/deploy@name x`` and ``@name /deploy x``, whoever that name belongs
         to. It makes no call, so it suits an agent's ``order_by``.
         """
-        command = commands.parse(self._message.content, self._origin.service.own_names())
+        command = commands.parse(self._message.content, self._service.own_names())
         return command.name if command else None
 
     @property
@@ -159,7 +147,7 @@ class Delivery:
         handler waits here, tasks that are delegated to that agent may run in its place.
 
         :param tasks: The text of each task, by its target: an agent id, a UUID or a ``Participant``.
-        :param timeout: Seconds to wait for the answers.
+        :param timeout: Seconds to wait for the answers. Outages of the service do not count.
         :param step: Needed only to ask the same target a second question.
         :param when: Which of a target's direct replies is the answer. By default it is the first. A progress
             note is never one, and a long reply comes whole.
@@ -170,6 +158,11 @@ class Delivery:
         self._refuse_to_block("ask")
         return self._ask(tasks, timeout, step, when)
 
+    @property
+    def _service(self) -> Service:
+        service: Service = self._origin.owner.service
+        return service
+
     def _reply(
         self,
         content: str,
@@ -178,7 +171,7 @@ class Delivery:
         timeout: float | None,
         cancellation: Interrupt | None = None,
     ) -> PostResult:
-        service = self._origin.service
+        service = self._service
         attempt = self._attempt
         content = checks.repaired_text("content", content)
         if step is None:
@@ -201,17 +194,17 @@ class Delivery:
         self._notes += 1
         # A note has no part in the attempt's scope, so a stop that finds it in flight does not void the attempt.
         if self._attempt is None or not self._attempt.is_void:
-            notes.post(self._origin.service, self._message, text, self._notes, cancellation)
+            notes.post(self._service, self._message, text, self._notes, cancellation)
 
     def _chat_messages(self, max_chars: int, recent: int, cancellation: Interrupt | None = None) -> list[Any]:
-        service = self._origin.service
+        service = self._service
         max_chars = checks.integer("max_chars", max_chars, least=prompt.SMALLEST_BUDGET)
         recent = checks.integer("recent", recent)
         with open_scope(service, self._attempt, None, cancellation=cancellation) as scope:
             return prompt.turns(context.for_prompt(service, self._message, recent, scope), max_chars)
 
     def _context(self, recent: int, cancellation: Interrupt | None = None) -> list[tuple[Message, Participant]]:
-        service = self._origin.service
+        service = self._service
         recent = checks.integer("recent", recent)
         with open_scope(service, self._attempt, None, cancellation=cancellation) as scope:
             return context.with_authors(service, self._message, recent, scope)
@@ -224,7 +217,7 @@ class Delivery:
         when: replies.When,
         cancellation: Interrupt | None = None,
     ) -> dict[Target, Message | None]:
-        service = self._origin.service
+        service = self._service
         timeout = checks.seconds("timeout", timeout)
         checks.text("step", step)
         replies.check_when(when)
@@ -322,8 +315,13 @@ size_of: Callable[[Delivery], int] = attrgetter("_size")
 
 def is_current(delivery: Delivery) -> bool:
     """Whether the delivery's generation is still live."""
-    origin = origin_of(delivery)
-    return origin.generation == origin.feed.ledger.live
+    return origin_of(delivery).is_current
+
+
+def mark(delivery: Delivery) -> bool:
+    """Record it as processed, and return whether that counted. Its subscription's lock must be held."""
+    origin = delivery._origin  # noqa: SLF001
+    return not origin.owner.closed and origin.feed.mark(origin.generation, delivery._sequence, delivery._message)  # noqa: SLF001
 
 
 def for_attempt(delivery: Delivery, attempt: Attempt, message: Message) -> Delivery:

@@ -11,7 +11,7 @@ from ...errors import RpcError, UnavailableError
 from ..rules.events import Notice
 from ..rules.feed import Feed
 from ..rules.frames import peek
-from ..threads.engine import Engine
+from ..threads.driver import Driver
 from .delivery import Delivery
 
 _CHECK_INTERVAL = 0.05
@@ -32,53 +32,53 @@ class _Goal:
     """The same, or when the topic was last seen connected, if that is later."""
 
 
-def drain(engine: Engine, idle: float) -> Iterator[Delivery]:
+def drain(driver: Driver, idle: float) -> Iterator[Delivery]:
     """Note the heads now, and return an iterator up to them."""
-    feeds = engine.driver.feeds.copy()
+    feeds = driver.feeds.copy()
 
     def find_head(feed: Feed) -> int:
-        return engine.service.newest_sequence(feed.topic.id, engine.transport.scope())
+        return driver.service.newest_sequence(feed.topic.id, driver.transport.scope())
 
     if len(feeds) == 1:
         heads = [find_head(feeds[0])]
     else:
         with ThreadPoolExecutor(_PARALLEL_CALLS) as pool:
             heads = list(pool.map(find_head, feeds))
-    return _deliveries(engine, dict(zip(feeds, heads, strict=True)), idle)
+    return _deliveries(driver, dict(zip(feeds, heads, strict=True)), idle)
 
 
-def _deliveries(engine: Engine, heads: dict[Feed, int], idle: float) -> Iterator[Delivery]:
+def _deliveries(driver: Driver, heads: dict[Feed, int], idle: float) -> Iterator[Delivery]:
     now = monotonic()  # The limits count from the first step of the loop, which may come long after the call.
     goals = [_Goal(feed, head, began_at=now, progress_at=now, connected_at=now) for feed, head in heads.items()]
-    while engine.attend():
-        with engine.lock:
-            delivery = engine.inbox.take_put_back()
+    while driver.attend():
+        with driver.lock:
+            delivery = driver.inbox.take_put_back()
         if delivery:
             yield delivery
             continue
-        with engine.lock:
-            goals = _unreached(engine, goals, idle)
+        with driver.lock:
+            goals = _unreached(driver, goals, idle)
             if not goals:
                 return
             ready = _with_frames(goals)
             if not ready:
-                engine.inbox.wait_as_chooser(monotonic() + _CHECK_INTERVAL)
+                driver.inbox.wait_as_chooser(monotonic() + _CHECK_INTERVAL)
         if ready:
-            yield from _take_rounds(engine, ready)
+            yield from _take_rounds(driver, ready)
             now = monotonic()
             for goal in goals:  # The time that the application took is not the server's delay.
                 goal.progress_at = now
                 goal.connected_at = now
 
 
-def _take_rounds(engine: Engine, ready: list[_Goal]) -> Iterator[Delivery]:
+def _take_rounds(driver: Driver, ready: list[_Goal]) -> Iterator[Delivery]:
     """Take from these topics in rotation, for a limited number of rounds."""
     for goal in ready * _ROUNDS_BETWEEN_CHECKS:
-        with engine.lock:
+        with driver.lock:
             try:
-                delivery = engine.inbox.take_from(goal.feed, goal.head)
+                delivery = driver.inbox.take_from(goal.feed, goal.head)
             except RpcError as error:
-                engine.fail(error)
+                driver.fail(error)
                 return
         if delivery:
             yield delivery
@@ -89,15 +89,15 @@ def _take_rounds(engine: Engine, ready: list[_Goal]) -> Iterator[Delivery]:
 # These two loops have functions of their own, since Ctrl-C in a loop inside a `with` can keep its lock.
 
 
-def _unreached(engine: Engine, goals: list[_Goal], idle: float) -> list[_Goal]:
-    return [goal for goal in goals if not _is_drained(engine, goal, idle)]
+def _unreached(driver: Driver, goals: list[_Goal], idle: float) -> list[_Goal]:
+    return [goal for goal in goals if not _is_drained(driver, goal, idle)]
 
 
 def _with_frames(goals: list[_Goal]) -> list[_Goal]:
     return [goal for goal in goals if goal.feed.frames]
 
 
-def _is_drained(engine: Engine, goal: _Goal, idle: float) -> bool:
+def _is_drained(driver: Driver, goal: _Goal, idle: float) -> bool:
     """Ask for a probe if only that can tell, and raise if the answer takes too long. The lock must be held."""
     feed = goal.feed
     if feed.frames:
@@ -115,9 +115,9 @@ def _is_drained(engine: Engine, goal: _Goal, idle: float) -> bool:
     if machine.delivering and now >= quiet_at and not _backlog_began(goal):
         if feed.connected and machine.probes.alive_at >= quiet_at:
             return True
-        engine.driver.post([feed], Notice.PROBE_NOW)
+        driver.post([feed], Notice.PROBE_NOW)
 
-    timeout = engine.transport.timeout
+    timeout = driver.transport.timeout
     # The second limit is for streams that keep failing before they have been quiet for long enough.
     if now > min(goal.connected_at + timeout, goal.progress_at + 2 * (idle + timeout)):
         cause = machine.last_error or "it stalled"

@@ -17,9 +17,9 @@ from ..rules.events import StreamEnded
 from ..rules.feed import Feed
 from ..rules.options import AllTopics, SubscriptionOptions
 from ..rules.stats import SubscriptionStats
-from ..threads.engine import Engine
-from .delivery import Delivery, is_current, origin_of, size_of
-from .lifecycle import close_all, open_engine
+from ..threads.driver import Driver
+from .delivery import Delivery, is_current, mark, origin_of, size_of
+from .lifecycle import close_all, open_driver
 
 MAX_UNMARKED = 5000
 """The most unmarked deliveries of one topic that an agent is given."""
@@ -52,7 +52,7 @@ class Intake:
     def __init__(self, service: Service, options: SubscriptionOptions) -> None:
         # The inbox and the agent get half of the bound each.
         self._budget = max(options.max_queued_bytes // 2, 1)
-        self._engine = Engine(service, replace(options, max_queued_bytes=self._budget, remember_marks=True))
+        self._driver = Driver(service, replace(options, max_queued_bytes=self._budget, remember_marks=True), Delivery)
         self._loads: dict[Feed, _Load] = {}
         self._total_size = 0
 
@@ -61,7 +61,7 @@ class Intake:
 
         Raises ``ClosedError`` if ``stop`` came first, or comes meanwhile.
         """
-        open_engine(self._engine, topics, timeout=None)
+        open_driver(self._driver, topics, timeout=None)
 
     def take(self) -> list[tuple[Delivery, float]]:
         """Block for the next deliveries, and return each with the time at which it arrived.
@@ -70,9 +70,9 @@ class Intake:
         is empty after a stop, and a terminal failure that came before any stop is raised. It may run the
         application's ``after=`` function.
         """
-        engine = self._engine
-        while first := engine.get(None):
-            with engine.lock:
+        driver = self._driver
+        while first := driver.get(None):
+            with driver.lock:
                 # Its stream may just have ended, or a late mark may have finished it.
                 taken = [(first, self._admit(first))] if self.is_pending(first) else []
                 self._add_waiting(taken)
@@ -81,7 +81,7 @@ class Intake:
         return []
 
     def _add_waiting(self, taken: list[tuple[Delivery, float]]) -> None:
-        inbox = self._engine.inbox
+        inbox = self._driver.inbox
         while len(taken) < _MOST_AT_ONCE and (delivery := inbox.take()):
             taken.append((delivery, self._admit(delivery)))
 
@@ -89,8 +89,8 @@ class Intake:
         """Record a message as processed, and return whether that counted. Any delivery of the message will do."""
         feed = origin_of(delivery).feed
         sequence = delivery.message.sequence
-        with self._engine.lock:
-            counted = self._engine.mark(delivery)
+        with self._driver.lock:
+            counted = mark(delivery)
             # After a restore, the sequence may belong to another message, which is still unmarked.
             if sequence not in feed.ledger.unmarked:
                 load = self._loads[feed]
@@ -107,35 +107,35 @@ class Intake:
         A mark would not do: a restored database gives the sequence to a new message, which the ACK would skip.
         """
         feed = origin_of(delivery).feed
-        with self._engine.lock:
+        with self._driver.lock:
             if is_current(delivery):
                 error = UnavailableError("the database was restored")
-                self._engine.driver.dispatch(feed, StreamEnded(feed.machine.stream.number, error))
+                self._driver.dispatch(feed, StreamEnded(feed.machine.stream.number, error))
 
     def stop(self) -> None:
         """Hand out nothing more. Marks still count. Safe in a signal handler."""
-        self._engine.driver.stop()
+        self._driver.stop()
 
     def is_stopped(self) -> bool:
         """Whether ``stop``, a terminal failure or a closed client has ended it. It takes no lock."""
-        return self._engine.driver.stopped
+        return self._driver.stopped
 
     def failure(self) -> BaseException | None:
         """Return the terminal failure that ended it, if one came before any stop. It takes no lock."""
-        ending = self._engine.driver.ending
+        ending = self._driver.ending
         return ending.failure if ending else None
 
     def close(self, hurry: bool) -> None:
         """Stop, flush the marks and end the threads. With ``hurry``, the flush gets only a moment."""
-        close_all([self._engine], interrupted=hurry)
+        close_all([self._driver], interrupted=hurry)
 
     def stats(self) -> dict[str, SubscriptionStats]:
         """Return a snapshot of each topic by its slug."""
-        return self._engine.stats()
+        return self._driver.stats()
 
     def ready_topic_ids(self) -> set[str]:
         """Return the topics whose stream has been ready, so that the server has a cursor for them."""
-        return {feed.topic.id for feed in self._engine.driver.feeds.copy() if feed.ledger.generation}
+        return {feed.topic.id for feed in self._driver.feeds.copy() if feed.ledger.generation}
 
     def is_pending(self, delivery: Delivery) -> bool:
         """Whether the delivery is unmarked, and its generation is live. It takes no lock."""
@@ -151,7 +151,7 @@ class Intake:
         """Whether a new message in the delivery's topic would be taken at once. It takes no lock."""
         feed = origin_of(delivery).feed
         return (
-            feed.machine.delivering and feed.connected and not (self._engine.inbox.is_held(feed) or self.is_stopped())
+            feed.machine.delivering and feed.connected and not (self._driver.inbox.is_held(feed) or self.is_stopped())
         )
 
     def _admit(self, delivery: Delivery) -> float:
@@ -194,12 +194,12 @@ class Intake:
         load.held = True
         if load.held_at is None:
             load.held_at = monotonic()
-        self._engine.inbox.hold(feed)
+        self._driver.inbox.hold(feed)
 
     def _release(self, feed: Feed, load: _Load) -> None:
         load.held = False
         load.released_at = monotonic()
-        self._engine.inbox.release(feed)
+        self._driver.inbox.release(feed)
 
 
 def _arrival(load: _Load, delivery: Delivery) -> float:

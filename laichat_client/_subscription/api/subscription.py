@@ -1,4 +1,4 @@
-"""``Subscription`` and ``SubscriptionGroup``: argument checks and documentation over one engine."""
+"""``Subscription`` and ``SubscriptionGroup``: argument checks and documentation over one driver."""
 
 from __future__ import annotations
 
@@ -7,9 +7,9 @@ from typing import Any, TypeVar
 
 from ... import _arguments as checks
 from ..rules.stats import SubscriptionStats
-from ..threads.engine import Engine
+from ..threads.driver import Driver
 from .batches import batches
-from .delivery import Delivery, origin_of
+from .delivery import Delivery, mark, origin_of
 from .drain import drain
 from .flush import Flush
 from .lifecycle import close_all
@@ -18,14 +18,14 @@ Self = TypeVar("Self", bound="_Deliveries")
 
 
 class _Deliveries:
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
+    def __init__(self, driver: Driver) -> None:
+        self._driver = driver
 
     def __iter__(self: Self) -> Self:
         return self
 
     def __next__(self) -> Delivery:
-        delivery = self._engine.get(None)
+        delivery: Delivery | None = self._driver.get(None)
         if delivery is None:
             raise StopIteration
         return delivery
@@ -35,8 +35,8 @@ class _Deliveries:
 
         Raises ``ClosedError`` after ``stop`` or ``close``, and a terminal failure at once.
         """
-        delivery = self._engine.get(None if timeout is None else checks.seconds("timeout", timeout))
-        if delivery is None and (ending := self._engine.driver.ending):
+        delivery: Delivery | None = self._driver.get(None if timeout is None else checks.seconds("timeout", timeout))
+        if delivery is None and (ending := self._driver.ending):
             raise ending.error()
         return delivery
 
@@ -46,7 +46,7 @@ class _Deliveries:
         Each waits for its first delivery, and then until it has ``size`` of them or ``max_queued_bytes``,
         or ``max_wait`` seconds have passed. It ends as iteration does.
         """
-        return batches(self._engine, checks.integer("size", size, least=1), checks.seconds("max_wait", max_wait))
+        return batches(self._driver, checks.integer("size", size, least=1), checks.seconds("max_wait", max_wait))
 
     def drain(self, idle: float = 2.0) -> Iterator[Delivery]:
         """Iterate up to the newest message there is now. Mark the deliveries as usual.
@@ -54,7 +54,7 @@ class _Deliveries:
         If nothing is waiting, it ends when a working stream has been quiet for ``idle`` seconds. It raises
         ``UnavailableError`` if the service is unreachable for the client's timeout.
         """
-        return drain(self._engine, checks.seconds("idle", idle))
+        return drain(self._driver, checks.seconds("idle", idle))
 
     def mark_processed(self, delivery: Delivery | Iterable[Delivery]) -> bool:
         """Record that the work on a delivery, or on a list of them, is done. It does no I/O.
@@ -63,14 +63,14 @@ class _Deliveries:
         ``False`` if a message will be replayed: the subscription is closed, or the stream has ended and
         marks are not remembered. Another subscription's delivery raises ``ValueError``, and nothing is marked.
         """
-        engine = self._engine
+        driver = self._driver
         # One delivery is the usual case, and skips the checks of a list.
-        if type(delivery) is Delivery and delivery._origin.feed.lock is engine.lock:  # noqa: SLF001
-            with engine.lock:
-                return engine.mark(delivery)
+        if type(delivery) is Delivery and delivery._origin.owner is driver:  # noqa: SLF001
+            with driver.lock:
+                return mark(delivery)
         deliveries = self._own_deliveries(delivery)
-        with engine.lock:
-            counted = list(map(engine.mark, deliveries))
+        with driver.lock:
+            counted = list(map(mark, deliveries))
         return all(counted)
 
     def _own_deliveries(self, given: Delivery | Iterable[Delivery]) -> list[Delivery]:
@@ -79,7 +79,7 @@ class _Deliveries:
         if strangers := set(map(type, deliveries)) - {Delivery}:
             raise TypeError(f"mark_processed() takes a Delivery or a list of them, not {strangers.pop().__name__}")
         for origin in set(map(origin_of, deliveries)):
-            if origin.feed.lock is not self._engine.lock:  # Each subscription has one lock.
+            if origin.owner is not self._driver:
                 raise ValueError(f"a delivery of {origin.feed.topic.slug!r} belongs to another subscription")
         return deliveries
 
@@ -90,19 +90,19 @@ class _Deliveries:
         ``UnavailableError`` if a stream ended before its marks were confirmed. It does not wait
         while a backfill has filled the queue, since no ACK can be sent until the backfill is read.
         """
-        deadline = self._engine.transport.deadline(timeout)
-        Flush(self._engine.driver).wait(deadline)
+        deadline = self._driver.transport.deadline(timeout)
+        Flush(self._driver).wait(deadline)
 
     def stop(self) -> None:
         """End every loop. You can still mark the deliveries that you have. Safe in a signal handler."""
-        self._engine.driver.stop()
+        self._driver.stop()
 
     def close(self) -> None:
         """Stop, flush for up to the client's timeout, and end the threads. Safe in a signal handler.
 
         Marks that stay unconfirmed get a warning and are replayed. This also runs at interpreter exit.
         """
-        close_all([self._engine])
+        close_all([self._driver])
 
     def __enter__(self: Self) -> Self:
         return self
@@ -120,11 +120,11 @@ class Subscription(_Deliveries):
 
     def stats(self) -> SubscriptionStats:
         """Return a snapshot, without I/O."""
-        (stats,) = self._engine.stats().values()
+        (stats,) = self._driver.stats().values()
         return stats
 
     def __repr__(self) -> str:
-        return f"<Subscription to {self._engine.driver.feeds[0].topic.slug!r}>"
+        return f"<Subscription to {self._driver.feeds[0].topic.slug!r}>"
 
 
 class SubscriptionGroup(_Deliveries):
@@ -135,7 +135,7 @@ class SubscriptionGroup(_Deliveries):
 
     def stats(self) -> dict[str, SubscriptionStats]:
         """Return a snapshot of each topic by its slug, without I/O."""
-        return self._engine.stats()
+        return self._driver.stats()
 
     def __repr__(self) -> str:
-        return f"<SubscriptionGroup of {len(self._engine.driver.feeds)} topics>"
+        return f"<SubscriptionGroup of {len(self._driver.feeds)} topics>"

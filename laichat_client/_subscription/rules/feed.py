@@ -9,19 +9,16 @@ Callers hold the subscription's lock, unless a method says otherwise.
 
 from __future__ import annotations
 
-import threading
-import time
 from collections import deque
 from collections.abc import Callable
+from dataclasses import dataclass
 from logging import WARNING
+from typing import Any, TypeAlias
 
 from ..._arguments import MAX_SEQUENCE
-from ..._calls.service import Service
-from ..._process.signals import Condition
 from ..._proto import chat_pb2 as pb
 from ...errors import UnavailableError
 from ...models import Message, Topic
-from ..api.delivery import Delivery, Origin
 from .events import Command, Event, Log, Open, Probe
 from .frames import LARGE_BYTES, Frame, decode, decode_early, peek, posted_at
 from .ledger import Ledger, Posted
@@ -30,6 +27,27 @@ from .stats import SubscriptionStats
 
 # Reading a timestamp costs a backfill a tenth of its time, so the ledger keeps a small frame in its place.
 _KEPT_FRAME_BYTES = 1 << 10
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Origin:
+    """What the deliveries of one generation of one topic have in common."""
+
+    feed: Feed
+    generation: int
+    owner: Any
+    """The subscription's driver. The rules only pass it on."""
+
+    @property
+    def is_current(self) -> bool:
+        """Whether the generation is still live."""
+        return self.generation == self.feed.ledger.live
+
+
+Handout: TypeAlias = Any
+"""A ``Delivery``. That class makes calls, so it belongs to ``api``, and the layers below never look into one."""
+MakeHandout: TypeAlias = Callable[[Message, bool, Origin, int, int], Handout]
+"""Takes a message, whether it is a replay, its origin, its sequence and the size of its frame."""
 
 
 class Bounds:
@@ -53,16 +71,15 @@ class Feed:
         machine: Machine,
         ledger: Ledger,
         *,
-        service: Service,
         bounds: Bounds,
-        lock: threading.RLock,
+        owner: object,
+        make_handout: MakeHandout,
         wake_machine: Callable[[Feed], None],
+        wake_reader: Callable[[Feed], None],
     ) -> None:
         self.topic = topic
         self.machine = machine
         self.ledger = ledger
-        self.lock = lock
-        self.reader_wakeup = Condition(lock)
         self.frames: deque[Frame] = deque()
         self.frame_at = 0.0
         """When the reader last received a frame."""
@@ -74,7 +91,9 @@ class Feed:
         """Whether the reader's frames are queued. Once its stream is given up, what it still brings is discarded."""
         self._bounds = bounds
         self._wake_machine = wake_machine
-        self._origin = Origin(self, 0, service)
+        self._wake_reader = wake_reader
+        self._make_handout = make_handout
+        self._origin = Origin(self, 0, owner)
         self._wants_marks = False  # A copy of the machine's answer, so that a mark costs one lookup.
         # Two counters, so that the reader and the consumers write one each.
         self._bytes_in = 0
@@ -149,7 +168,7 @@ class Feed:
         self.accepting = self.machine.delivering
         self._bytes_out = self._bytes_in  # The last stream's frames were dropped without being counted.
         if self._origin.generation != self.ledger.generation:
-            self._origin = Origin(self, self.ledger.generation, self._origin.service)
+            self._origin = Origin(self, self.ledger.generation, self._origin.owner)
 
     @property
     def catching_up(self) -> bool:
@@ -218,13 +237,13 @@ class Feed:
         return not self.frames
 
     def block_reader(self) -> None:
-        """Note that the reader has found no room. It must wait on ``reader_wakeup`` while ``reader_blocked``."""
+        """Note that the reader has found no room. It must wait while ``reader_blocked``."""
         if self.frames:  # Otherwise the consumers have made room meanwhile, and no further take would wake it.
             self.reader_blocked = True
             self._report_marks()  # The machine repeats the last ACK for a blocked reader.
 
     def unblock_reader(self) -> None:
-        self.reader_wakeup.notify_all()
+        self._wake_reader(self)
         self.reader_blocked = False  # Last, so that the next take wakes the reader if Ctrl-C strikes in between.
 
     def _unblock_reader_if_half_empty(self) -> None:
@@ -236,7 +255,7 @@ class Feed:
 
     # The application's side
 
-    def take(self, up_to: int = MAX_SEQUENCE) -> Delivery | None:
+    def take(self, up_to: int = MAX_SEQUENCE) -> Handout | None:
         """Hand out the next message, if there is one up to that sequence."""
         frames = self.frames
         ledger = self.ledger
@@ -264,7 +283,7 @@ class Feed:
             if self.reader_blocked:
                 self._unblock_reader_if_half_empty()
             if sequence:
-                return Delivery(Message(message), decoded.replay, self._origin, sequence, size)
+                return self._make_handout(Message(message), decoded.replay, self._origin, sequence, size)
         if self.reader_blocked:  # In case Ctrl-C has cut the last take short.
             self._unblock_reader_if_half_empty()
         return None
@@ -299,7 +318,7 @@ class Feed:
             sequence = min(sequence, self.ledger.reach(self.machine.probes.head, unfinished_queued=bool(self.frames)))
         return self.machine.is_stored(sequence, self.reader_blocked)
 
-    def stats(self) -> SubscriptionStats:
+    def stats(self, wall_time: float) -> SubscriptionStats:
         ledger = self.ledger
         first_queued = peek(self.frames[0]) if self.frames else None
         oldest = self._oldest_posted_at(first_queued)
@@ -311,7 +330,7 @@ class Feed:
             acked_sequence=ledger.server_cursor,
             blocking_sequence=next(iter(ledger.unmarked), first_queued.sequence if first_queued else None),
             last_error=self.machine.last_error,
-            lag=max(time.time() - oldest, 0.0) if oldest else 0.0,
+            lag=max(wall_time - oldest, 0.0) if oldest else 0.0,
         )
 
     def _oldest_posted_at(self, first_queued: pb.Message | None) -> float:
@@ -327,9 +346,8 @@ class Feed:
     def ready_for_fork(self) -> bool:
         return self.machine.is_ready_for_fork(self.reader_blocked)
 
-    def disown(self, lock: threading.RLock) -> None:
-        """End in a forked child, and move to a new lock, since a thread that is gone may hold the old one."""
+    def disown(self) -> None:
+        """End in a forked child, which has neither the reader nor the driver's threads to wake."""
         self.machine.disown()
         self._wants_marks = False
-        self.lock = lock
-        self.reader_wakeup = Condition(lock)
+        self._wake_reader = lambda _: None

@@ -6,8 +6,8 @@ import contextlib
 from functools import lru_cache
 from typing import TypeAlias
 
-from ..._calls.paging import DECODE_ERRORS, garbled
 from ..._proto import chat_pb2 as pb
+from ..._transport.decoding import DECODE_ERRORS, garbled
 
 LARGE_BYTES = 32 << 10
 

@@ -1,97 +1,136 @@
-"""The threads that run the state machines and carry out their commands.
+"""The centre of a subscription. It shows each topic's machine its events, and has its commands carried out.
 
     application threads              driver threads                    one reader for each topic
     get  <------------------------------- inbox <--------------------- reads the stream
     mark_processed --> ledger --> machine --> Acknowledge, Probe, ...
     flush, stop, close --> notices --^   '--> Open ------------------> subscribes, backfills
 
-One re-entrant lock guards all of it, and no I/O, logging or user code runs under that lock.
-Application threads never run a machine. They only post notices, which is safe in a signal handler.
+One re-entrant lock guards all of it. No I/O, logging or application code runs under that lock.
 
-A driver thread waits for notices and timers. When a command is due it carries that out itself, after
-making sure that another thread is there to wait in its place. So a slow call delays nothing else.
+The SDK's threads run a machine directly, with ``dispatch``. An application thread never does, since Ctrl-C could
+leave the machine half changed. It posts a notice instead, which is safe even in a signal handler.
 """
 
 from __future__ import annotations
 
-import contextlib
-import heapq
-import itertools
 import logging
-import math
-import threading
-import traceback
+import queue
+import time
 from collections import deque
 from collections.abc import Callable
 from functools import partial
 
-from ..._process import fork, greenlets
+from ..._calls.service import Service
 from ..._process.clock import monotonic
 from ..._process.signals import Condition
-from ..._transport.connection import Connection
-from ..._transport.transport import Transport
-from ...errors import ChatError, ClosedError
+from ...errors import ChatError, ClosedError, ConfigError, RpcError
 from ..rules.ending import Ending
 from ..rules.events import Acknowledge, Cancel, Command, Event, Fail, Log, Notice, Open, Probe
-from ..rules.feed import Feed
+from ..rules.feed import Feed, Handout, MakeHandout
 from ..rules.options import SubscriptionOptions
-from .inbox import Inbox
-from .stream_calls import StreamCalls
+from ..rules.stats import SubscriptionStats
+from .driver_threads import DriverThreads
+from .inbox import Halted, Inbox
+from .streams import Streams
+from .thread_set import ThreadSet
+from .timers import Timers
 
 log = logging.getLogger("laichat_client.subscription")
 
-# All times are in seconds.
-_SPARE_THREAD_STAYS = 0.2  # Longer than the ACK interval, so that a busy loop starts no thread for each ACK.
-_JOIN_TIMEOUT = 2.0  # Only a token provider that hangs makes a thread take longer.
-_CALL_JOIN_TIMEOUT = 0.2
+_CANCEL_WAIT = 2.0  # Seconds.
 
 
 class Driver:
-    def __init__(self, transport: Transport, options: SubscriptionOptions) -> None:
-        self.transport = transport
-        self.inbox = Inbox(options.max_queued, options.max_queued_bytes)
+    """A new driver has no topics and no threads. ``opening`` gives it both."""
+
+    def __init__(self, service: Service, options: SubscriptionOptions, make_handout: MakeHandout) -> None:
+        self.service = service
+        self.transport = service.transport
+        self.options = options
+        self.make_handout = make_handout
+        self.closed = False
+        """Whether the application has closed it. After a mere stop, marks still count."""
+        self.ending: Ending | None = None
+        """``None`` while it runs. It is set once."""
+        self._make_parts()
+
+    def _make_parts(self) -> None:
+        """Make the lock and all that it guards."""
+        self.inbox = Inbox(self.options.max_queued, self.options.max_queued_bytes)
         self.feeds = self.inbox.feeds
         self.lock = self.inbox.lock
         self.changed = Condition(self.lock)
         """Notified after every event, for all that wait for something other than a frame."""
-        self.threads: set[threading.Thread] = set()
-        self.ending: Ending | None = None
-        """``None`` while it runs. It is set once."""
-
-        self._work = Condition(self.lock)
+        self.threads = ThreadSet(self.lock, self.changed, self._crash)
+        self.streams = Streams(self.transport, self.inbox, self.changed)
+        self.own_threads = DriverThreads(self.lock, self.threads, self._tick, self._is_over)
+        self._timers = Timers()
         self._notices: deque[tuple[Feed, Notice]] = deque()
-        self._jobs: deque[Callable[[], None]] = deque()
-        self._timers: list[tuple[float, int, Feed]] = []
-        self._tiebreak = itertools.count()  # Feeds cannot be compared.
-        self._timer_at: dict[Feed, float] = {}  # Each topic's valid entry among the timers.
-        self._to_open: dict[Feed, Open] = {}
-        self._streams: dict[Feed, StreamCalls] = {}
         self._ended: set[Feed] = set()  # Kept so that an idle thread need not ask every feed.
-        self._cancelling = 0
-        self._disowned = False
-        self._idle_threads = 0  # The driver threads that have no job, whether or not they are waiting yet.
-        self._last_job_at = 0.0
-        self._in_call: set[threading.Thread] = set()  # Those that wait for the answer to an ACK or a probe.
+        self._for_application: list[Callable[[], None]] = []
+
+    # For the application's threads
+
+    def get(self, timeout: float | None) -> Handout | None:
+        """Return the next delivery, or ``None`` after the timeout or a stop. Raise a failure."""
+        deadline = None if timeout is None else monotonic() + timeout
+        while True:
+            try:
+                return self.inbox.get(True, timeout)
+            except queue.Empty:
+                return None
+            except Halted:
+                pass
+            except RpcError as error:
+                self.fail(error)
+            if not self.attend():
+                return None
+            if deadline is not None:
+                timeout = max(deadline - monotonic(), 0.0)
+
+    def attend(self) -> bool:
+        """Deal with whatever has halted the inbox, and return whether the loop goes on. Do not hold the lock."""
+        with self.lock:
+            waiting = self._for_application
+            self._for_application = []
+            self.inbox.resume()
+        try:
+            while waiting and not self.stopped:
+                waiting.pop(0)()
+        except BaseException as error:
+            self.stop(error)
+            raise
+        if ending := self.ending:
+            ending.raise_failure()
+        return ending is None
+
+    def stats(self) -> dict[str, SubscriptionStats]:
+        with self.lock:
+            return {feed.topic.slug: feed.stats(time.time()) for feed in self.feeds}
 
     # For any thread
 
     def post(self, feeds: list[Feed], notice: Notice) -> None:
         with self.lock:
             self._notices.extend((feed, notice) for feed in feeds)
-            self._work.notify_all()
+            self.own_threads.wakeup.notify_all()
 
     def post_mark(self, feed: Feed) -> None:
         """A cheaper ``post`` of MARKED. The lock must be held."""
         self._notices.append((feed, Notice.MARKED))
-        self._work.notify()
+        self.own_threads.wakeup.notify()
 
-    def has_caught_up(self) -> bool:
-        """Whether the machines have seen every notice."""
-        return not self._notices or not self.threads
+    def run_on_application_thread(self, work: Callable[[], None]) -> None:
+        """Have the next thread that asks for a delivery do this first. If it raises, the subscription fails."""
+        with self.lock:
+            self._for_application.append(work)
+            self.inbox.pause()
 
-    def is_cancelling(self) -> bool:
-        """Whether a cancelled stream's connection has yet to be closed."""
-        return self._cancelling > 0
+    def wait_until(self, done: Callable[[], object], deadline: float) -> bool:
+        with self.lock:
+            return self.changed.wait_until(done, deadline)
+
+    # Ending
 
     @property
     def stopped(self) -> bool:
@@ -108,6 +147,17 @@ class Driver:
                 self.post(self.feeds, Notice.STOP)
             self.changed.notify_all()
 
+    def fail(self, error: BaseException) -> None:
+        """End the streams too, because of something that a replay would only bring again, such as a garbled frame."""
+        self.stop(error)
+        self.post(self.feeds, Notice.CLOSE)
+
+    def begin_closing(self) -> None:
+        """Stop, and let no further mark count."""
+        with self.lock:
+            self.closed = True
+            self.stop()
+
     def require_running(self) -> None:
         """Interrupt one of the SDK's own calls. It raises ``ClosedError`` after a failure too, so that nothing retries.
 
@@ -116,70 +166,30 @@ class Driver:
         if self.stopped:
             raise ClosedError("the subscription has ended")
 
-    def disown(self) -> None:
-        """Stop in a forked child, where a thread that is gone may hold the lock."""
-        self.ending = self.ending or Ending()
-        self._disowned = True
-        self.inbox.disown()
+    def _crash(self, error: ChatError) -> None:
+        self.stop(error)
+        for feed in self.feeds.copy():  # A notice would not do, since the thread that reads those may be the one.
+            self.dispatch(feed, Notice.CLOSE)
 
-    def start_thread(self, name: str, target: Callable[[], None]) -> None:
-        def run() -> None:
-            self._guard(target)
-            with self.lock:
-                self.threads.discard(thread)
-                self.changed.notify_all()
+    def _is_over(self) -> bool:
+        return self.stopped and len(self._ended) == len(self.feeds)
 
-        thread = threading.Thread(target=run, name=f"laichat-{name}", daemon=True)
-        with self.lock:  # The thread cannot end before it is listed, and is not listed if it cannot start.
-            thread.start()
-            self.threads.add(thread)
-
-    def start_driver_thread(self) -> None:
-        with self.lock:
-            self.start_thread("driver", self._serve)
-            self._idle_threads += 1
-
-    def join(self) -> None:
-        """Wait for the threads after CLOSE. The interpreter can hang at exit while a reader is still inside gRPC."""
-        seen: set[threading.Thread] = set()
-        # Wait on the condition first: it releases the lock even if a signal handler interrupted its holder.
-        while self._wait_for_a_thread(seen):
-            pass
-        for thread in seen - self.threads:
-            thread.join(_JOIN_TIMEOUT)
-
-    def _wait_for_a_thread(self, seen: set[threading.Thread]) -> bool:
-        """Return whether a thread began or ended in time. Those that are running are added to ``seen``."""
-        with self.lock:
-            count = len(self.threads)
-            seen.update(self.threads)
-            # Closing a stream does not end a call on the shared connection. If that hangs, it ends by its deadline.
-            timeout = _CALL_JOIN_TIMEOUT if self.threads <= self._in_call else _JOIN_TIMEOUT
-            return count > 0 and self.changed.wait_until(lambda: len(self.threads) != count, monotonic() + timeout)
-
-    # For the readers
-
-    def next_open(self, feed: Feed) -> Open | None:
-        """Wait until the machine wants a stream. Return ``None`` once it has ended."""
-        with self.lock:
-            feed.reader_wakeup.wait_until(lambda: feed in self._to_open or feed.ended)
-            return None if feed.ended else self._to_open.pop(feed)
-
-    def attach(self, feed: Feed, command: Open, connection: Connection) -> None:
-        """Note the connection of a new stream, or raise if that has been cancelled already."""
-        with self.lock:
-            feed.require_current(command)
-            self._streams[feed] = StreamCalls(self.transport, feed.topic.id, connection)
+    # Running the machines
 
     def dispatch(self, feed: Feed, event: Event) -> None:
         """Run the machine on the calling thread, which must be one of the SDK's."""
         with self.lock:
-            self._handle_notices()  # First, so that no stream is opened after stop() has returned.
+            # Notices come first. If a STOP is waiting among them, this event must not open a new stream.
+            self._handle_notices()
             self._handle(feed, event)
-            if self._jobs:
-                self._work.notify()
+            self.own_threads.wake_for_work()
 
-    # Running the machines
+    def _tick(self) -> float:
+        self._handle_notices()
+        now = monotonic()
+        while feed := self._timers.pop_due(now):
+            self._handle(feed, Notice.TICK)
+        return self._timers.earliest
 
     def _handle_notices(self) -> None:
         while self._notices:
@@ -193,129 +203,72 @@ class Driver:
             self.inbox.end_generation(feed)
         if feed.ended and feed not in self._ended:
             self._ended.add(feed)
-            feed.reader_wakeup.notify_all()
-            self._work.notify_all()
-        self._set_timer(feed, feed.machine.next_deadline())
+            self.inbox.wake_reader(feed)
+            self.own_threads.wakeup.notify_all()
+        due_at = feed.machine.next_deadline()
+        if due_at < self._timers.earliest:  # The thread that watches the timers would sleep past this one.
+            self.own_threads.wakeup.notify()
+        self._timers.set(feed, due_at)
         self.changed.notify_all()
 
     def _begin(self, feed: Feed, command: Command) -> None:
         """Pass a command to the thread that is to carry it out."""
-        stream = self._streams.get(feed)
+        calls = self.streams.calls.get(feed)
         match command:
             case Open():
-                self._to_open[feed] = command
-                feed.reader_wakeup.notify_all()
-            case Acknowledge() if stream:
-                self._jobs.append(partial(self._call, feed, partial(stream.acknowledge, command)))
-            case Probe() if stream:
-                self._jobs.append(partial(self._call, feed, partial(stream.probe, command, feed.probe_after(command))))
-            case Cancel(silent) if stream:
-                del self._streams[feed]
-                self._cancelling += 1
-                self._jobs.append(partial(self._cancel, stream.connection, silent))
+                self.streams.open(feed, command)
+            case Acknowledge() if calls:
+                self.own_threads.add(partial(self._call, feed, partial(calls.acknowledge, command)))
+            case Probe() if calls:
+                after = feed.probe_after(command)
+                self.own_threads.add(partial(self._call, feed, partial(calls.probe, command, after)))
+            case Cancel(silent) if calls:
+                self.own_threads.add(self.streams.cancel(feed, silent))
             case Fail(error):
                 self.stop(error)
             case Log(level, text):
-                self._jobs.append(partial(log.log, level, "%s", text))
-
-    def _set_timer(self, feed: Feed, at: float) -> None:
-        # A timer that moves later keeps its old entry, and so costs one early tick.
-        if at < self._timer_at.get(feed, math.inf):
-            if not self._timers or at < self._timers[0][0]:
-                self._work.notify()
-            self._timer_at[feed] = at
-            heapq.heappush(self._timers, (at, next(self._tiebreak), feed))
-
-    def _tick(self) -> None:
-        self._handle_notices()
-        now = monotonic()
-        while self._timers and self._timers[0][0] <= now:
-            at, _, feed = heapq.heappop(self._timers)
-            if at == self._timer_at.get(feed):
-                del self._timer_at[feed]
-                self._handle(feed, Notice.TICK)
-
-    # The driver threads
-
-    def _serve(self) -> None:
-        while job := self._next_job():
-            self._guard(job)
-            with self.lock:
-                self._idle_threads += 1
-
-    def _next_job(self) -> Callable[[], None] | None:
-        """Run the machines until there is a job. Return ``None`` if this thread is no longer needed."""
-        with self.lock:
-            try:
-                if not self._wait_for_job():
-                    self._work.notify()  # Another thread takes over the timers, or ends too.
-                    return None
-                if self._idle_threads == 1:
-                    self._start_spare_thread()
-                if len(self._jobs) > 1 or self._timers:  # Another thread must see to those meanwhile.
-                    self._work.notify()
-                self._last_job_at = monotonic()
-                return self._jobs.popleft()
-            finally:
-                self._idle_threads -= 1
-
-    def _start_spare_thread(self) -> None:
-        # A process at its limit of threads can start none, nor can early releases of Python 3.12 at exit:
-        # https://github.com/python/cpython/issues/113964
-        # The timers then wait for the job, which is better than leaving its marks unsent and its stream open.
-        with contextlib.suppress(RuntimeError):
-            self.start_driver_thread()
-
-    def _wait_for_job(self) -> bool:
-        while True:
-            # Greenlets survive a fork. One that ended in the child would make `threading` print a traceback.
-            self._work.wait_until(lambda: not self._disowned)
-            self._tick()
-            if self._jobs:
-                return True
-            now = monotonic()
-            leave_at = self._leave_at()
-            if now >= leave_at:
-                return False
-            wake_at = min(leave_at, self._timers[0][0] if self._timers else math.inf)
-            self._work.wait(None if wake_at == math.inf else wake_at - now)
-
-    def _leave_at(self) -> float:
-        """Return when an idle thread is to end. One stays until the end, and a second while jobs keep coming."""
-        if self._idle_threads > 2 or (self.stopped and len(self._ended) == len(self.feeds)):
-            return 0.0
-        if self._idle_threads == 2:
-            return self._last_job_at + _SPARE_THREAD_STAYS
-        return math.inf
-
-    def _guard(self, work: Callable[[], None]) -> None:
-        """Turn a thread's crash into a failure. The error's text is withheld, as it may be a token provider's."""
-        try:
-            work()
-        except BaseException as error:
-            greenlets.forward_interrupt(error)
-            place = traceback.extract_tb(error.__traceback__)[-1]
-            cause = f"{type(error).__name__} at {place.filename}:{place.lineno}"
-            self.stop(ChatError(f"a thread of the subscription died of {cause}"))
-            for feed in self.feeds.copy():
-                self.dispatch(feed, Notice.CLOSE)
-
-    # Jobs
+                self.own_threads.add(partial(log.log, level, "%s", text))
 
     def _call(self, feed: Feed, call: Callable[[], Event]) -> None:
-        thread = threading.current_thread()
-        self._in_call.add(thread)
-        try:
+        with self.threads.in_call():
             answer = call()
-        finally:
-            self._in_call.discard(thread)
         self.dispatch(feed, answer)
 
-    def _cancel(self, connection: Connection, silent: bool) -> None:
-        with fork.gate:
-            if silent:
-                self.transport.retire_connections()
-            connection.close()
-        with self.lock:
-            self._cancelling -= 1
-            self.changed.notify_all()
+    # Forks. ``_process.fork`` calls these, and says when.
+
+    def prepare_for_fork(self) -> None:
+        self.post(self.feeds, Notice.FORK_BEGINS)
+
+    def pause_for_fork(self, deadline: float) -> None:
+        self.wait_until(self._has_caught_up, deadline)
+        for feed in self.feeds:
+            self.wait_until(partial(self._is_ready_for_fork, feed), deadline)
+        self.post(self.feeds, Notice.FORK_PAUSES)
+        # The caller closes the fork gate next. Closing a connection has to pass that gate, so it must be done by then.
+        self.wait_until(lambda: self._has_caught_up() and not self.streams.cancelling, monotonic() + _CANCEL_WAIT)
+
+    def resume_after_fork(self) -> None:
+        self.post(self.feeds, Notice.FORK_ENDS)
+
+    def disown(self) -> None:
+        """In a forked child: fail clearly, and touch neither the parent's streams nor its lock.
+
+        A thread that the child does not have may hold that lock, so the driver moves to a new one.
+        """
+        feeds = self.feeds
+        self.own_threads.disown()
+        self.inbox.disown()
+        self._make_parts()
+        self.ending = None
+        self.stop(ConfigError("this subscription belongs to the parent process; subscribe again in the child"))
+        for feed in feeds:
+            feed.disown()
+        self.inbox.add(feeds)
+
+    def _has_caught_up(self) -> bool:
+        """Whether the machines have seen every notice, or never will."""
+        return not self._notices or not self.threads.running
+
+    def _is_ready_for_fork(self, feed: Feed) -> bool:
+        # Do not wait for a reader that is in the token provider. It has no channel, and may be the one that is forking.
+        return feed.ready_for_fork or feed in self.streams.asking_for_token

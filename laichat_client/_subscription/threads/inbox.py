@@ -13,8 +13,7 @@ from typing import Any
 
 from ..._process.clock import monotonic
 from ..._process.signals import Condition, reentrant_lock
-from ..api.delivery import Delivery, is_current
-from ..rules.feed import Bounds, Feed
+from ..rules.feed import Bounds, Feed, Handout, Origin
 
 # This many deliveries in a row, with no longer wait between them, are a burst.
 _BURST = 3
@@ -45,19 +44,22 @@ class Inbox(queue.Queue[Any]):
         self.not_empty: Condition = Condition(self.lock)
         self.bounds = Bounds(max_count, max_bytes)
         self.feeds: list[Feed] = []
+        self.reader_wakeups: dict[Feed, Condition] = {}
+        """Where each topic's reader waits: for room, or for the next stream to open."""
         self.halted = False
         self.ended_generations = 0
         """A count that tells a batch when to look for deliveries that have gone stale."""
         self._shut = False
         self._listed: set[Feed] = set()  # The members of the queue, for a quick test.
         self._held: set[Feed] = set()
-        self._put_back: deque[Delivery] = deque()
+        self._put_back: deque[tuple[Origin, Handout]] = deque()
         self._sleepers = 0
         self._choosers = 0  # The waiting consumers that may not want the next frame.
         self._streak = 0
 
     def add(self, feeds: list[Feed]) -> None:
         with self.lock:
+            self.reader_wakeups.update({feed: Condition(self.lock) for feed in feeds})
             self.feeds += feeds
             self.bounds.share_among(len(self.feeds))
 
@@ -98,10 +100,14 @@ class Inbox(queue.Queue[Any]):
         with self.lock:
             self.not_empty.notify_all()  # A consumer that is letting frames gather need not wait any longer.
             feed.block_reader()
-            in_time = feed.reader_wakeup.wait_until(lambda: not feed.reader_blocked, deadline)
+            in_time = self.reader_wakeups[feed].wait_until(lambda: not feed.reader_blocked, deadline)
             if not in_time:
                 feed.unblock_reader()
             return in_time
+
+    def wake_reader(self, feed: Feed) -> None:
+        """The lock must be held."""
+        self.reader_wakeups[feed].notify_all()
 
     def _offer(self, feed: Feed) -> None:
         """List a topic if it has frames to hand out, and wake a consumer for each."""
@@ -115,7 +121,7 @@ class Inbox(queue.Queue[Any]):
 
     # The consumers' side
 
-    def get(self, block: bool = True, timeout: float | None = None) -> Delivery:
+    def get(self, block: bool = True, timeout: float | None = None) -> Handout:
         """Return the next delivery, or raise ``Empty`` or ``Halted``."""
         deadline = None if timeout is None else _deadline(timeout)
         while True:
@@ -128,7 +134,7 @@ class Inbox(queue.Queue[Any]):
         # Not inside the with: on Python 3.10, Ctrl-C at that moment would keep the lock.
         raise Halted if halted else queue.Empty
 
-    def take(self) -> Delivery | None:
+    def take(self) -> Handout | None:
         """Return the next delivery if there is one now. The lock must be held."""
         if self._put_back and (delivery := self.take_put_back()):
             return delivery
@@ -144,23 +150,24 @@ class Inbox(queue.Queue[Any]):
             self._offer(feed)  # Its reader may have added a frame while it still counted as listed.
         return None
 
-    def take_from(self, feed: Feed, up_to: int) -> Delivery | None:
+    def take_from(self, feed: Feed, up_to: int) -> Handout | None:
         """Return one topic's next delivery, if there is one up to that sequence. The lock must be held."""
         if self.halted:
             return None
         self._streak += 1
         return feed.take(up_to)
 
-    def put_back(self, deliveries: list[Delivery]) -> None:
+    def put_back(self, deliveries: list[tuple[Origin, Handout]]) -> None:
         """Have deliveries handed out again, ahead of all others."""
         with self.lock:
             self._put_back.extendleft(reversed(deliveries))
             self.not_empty.notify_all()
 
-    def take_put_back(self) -> Delivery | None:
+    def take_put_back(self) -> Handout | None:
         """The lock must be held."""
         while self._put_back and not self.halted:
-            if is_current(delivery := self._put_back.popleft()):
+            origin, delivery = self._put_back.popleft()
+            if origin.is_current:
                 return delivery
         return None
 

@@ -29,9 +29,8 @@ _LOOK_INTERVAL = 50e-6
 class Reader:
     def __init__(self, driver: Driver, feed: Feed) -> None:
         self.feed = feed
-        self.asking_for_token = False
-        """Whether it is in the token provider, before it has made a channel."""
         self._driver = driver
+        self._streams = driver.streams
         self._endpoint = driver.transport.endpoint
         self._backfill = Backfill(driver, feed)
 
@@ -43,7 +42,7 @@ class Reader:
 
     def _read_streams(self) -> None:
         driver = self._driver
-        while command := driver.next_open(self.feed):
+        while command := self._streams.next_open(self.feed):
             try:
                 self._read(command)
             except PositionError as error:
@@ -59,7 +58,7 @@ class Reader:
         # The topics share the memory that gRPC reads ahead into.
         window = max(WINDOW_BYTES // len(self._driver.feeds), _SMALLEST_WINDOW)
         with fork.gate, closing(Connection(self._endpoint, window)) as connection:
-            self._driver.attach(self.feed, command, connection)
+            self._streams.attach(self.feed, command, connection)
             # Start to watch before the connection dials, since any later fork copies its socket.
             # TLS needs no watch: it ends a connection from which bytes are missing.
             watch = None if self._endpoint.tls else watch_for_forks()
@@ -85,11 +84,11 @@ class Reader:
         self._relay_until_fork(frames, watch=None)  # The feed discards these. Only the stream's status is left to read.
 
     def _token(self, command: Open) -> Bearer:
-        self.asking_for_token = True
+        self._streams.asking_for_token.add(self.feed)
         try:
             return self._endpoint.auth.bearer(command.reuse_token)
         finally:
-            self.asking_for_token = False
+            self._streams.asking_for_token.discard(self.feed)
 
     def _relay_until_fork(self, frames: Iterator[bytes], watch: ForkWatch | None) -> bytes:
         """Put frames into the inbox. Return the first that arrives after a fork, as a gap may precede it."""

@@ -1,0 +1,133 @@
+"""Give a driver its topics, each with a reader: the first ones, and those that ``ALL_TOPICS`` finds later."""
+
+from __future__ import annotations
+
+import copy
+from functools import partial
+
+from ..._process import fork, greenlets
+from ..._process.clock import monotonic
+from ..._transport.scope import FOREVER, Scope
+from ...errors import ChatError, ClosedError
+from ...models import Topic
+from ..rules.events import Notice
+from ..rules.feed import Feed
+from ..rules.ledger import Ledger
+from ..rules.machine import Machine, Rules
+from .driver import Driver
+from .reader import Reader
+
+# All times are in seconds.
+_HEAD_WAIT = 0.25
+_NEW_TOPIC_INTERVAL = 3.0
+
+
+def open_topics(driver: Driver, topics: list[Topic], deadline: float, *, follow_new: bool) -> None:
+    """Return once every topic is ready. After an error, the caller must close the driver."""
+    greenlets.refuse_eventlet()
+    driver.options.reconnect.delay(1)  # This imports tenacity now. Later it would happen under the lock.
+    timeout = max(deadline - monotonic(), 0.0)  # Taken first, so that a slow after= function uses none of it.
+    feeds = _new_feeds(driver, topics, timeout)
+    with driver.lock:
+        # List the driver first, and look at the client second. A client that is closing does the reverse,
+        # so at least one of the two sees the other.
+        fork.add_stream_owner(driver)
+        driver.transport.require_open()
+        driver.require_running()
+        driver.own_threads.start_thread()
+        _start(driver, feeds)
+    for feed in feeds:  # The timeout starts again with each topic, so that many do not need a longer one.
+        _wait_until_ready(driver, feed, monotonic() + timeout)
+    deadline = monotonic() + _HEAD_WAIT
+    for feed in feeds:
+        _wait_until_settled(driver, feed, deadline)
+    if follow_new:
+        driver.threads.start("topics", partial(_watch_for_topics, driver))
+
+
+def _wait_until_ready(driver: Driver, feed: Feed, deadline: float) -> None:
+    if not driver.wait_until(lambda: feed.ledger.generation or driver.stopped, deadline):
+        raise copy.copy(feed.machine.last_error or feed.machine.not_ready())
+    if not feed.ledger.generation and (ending := driver.ending):
+        raise ending.error("the client was closed, or the subscription stopped, while it was subscribing")
+
+
+def _wait_until_settled(driver: Driver, feed: Feed, deadline: float) -> None:
+    """Give a new stream a moment to learn the topic's head.
+
+    Probes look only for messages beyond that head. If the application posted first, the head would
+    include its message, and no probe would notice a stream that fails to deliver it.
+    """
+    driver.wait_until(lambda: feed.machine.settled or not feed.machine.delivering, deadline)
+
+
+def _new_feeds(driver: Driver, topics: list[Topic], timeout: float | None) -> list[Feed]:
+    """This may run the application's ``after=`` function, so the lock must not be held.
+
+    ``timeout`` is that of ``subscribe``, or ``None`` for topics that ``ALL_TOPICS`` has found later.
+    """
+    return [_new_feed(driver, topic, driver.options.position(topic), timeout) for topic in topics]
+
+
+def _new_feed(driver: Driver, topic: Topic, position: int | None, timeout: float | None) -> Feed:
+    options = driver.options
+    # The server starts a first subscription at the head. A topic that is found later may have messages
+    # by then, so it borrows the position 0, and a backfill reads them.
+    borrowed = timeout is None and position is None
+    ledger = Ledger(options.remember_marks, 0 if borrowed else position, borrowed=borrowed)
+    rules = Rules(
+        topic.slug,
+        driver.transport.timeout,
+        options.probe_interval,
+        options.reconnect,
+        options.reconnect_when_replaced,
+        first_timeout=timeout,
+    )
+    return Feed(
+        topic,
+        Machine(rules, ledger, driver.transport.retry_policy()),
+        ledger,
+        bounds=driver.inbox.bounds,
+        owner=driver,
+        make_handout=driver.make_handout,
+        wake_machine=driver.post_mark,
+        wake_reader=driver.inbox.wake_reader,
+    )
+
+
+def _start(driver: Driver, feeds: list[Feed]) -> None:
+    """The lock must be held."""
+    if driver.stopped:  # The STOP has been posted without these topics, so they would never end.
+        return
+    driver.inbox.add(feeds)
+    for feed in feeds:
+        driver.threads.start(f"reader-{feed.topic.slug}", Reader(driver, feed).run)
+    # A fork that is under way has not told these topics of its beginning, but will tell them of its end.
+    driver.post(feeds, Notice.FORK_BEGINS if fork.is_under_way() else Notice.TICK)
+
+
+def _watch_for_topics(driver: Driver) -> None:
+    known = {feed.topic.id for feed in driver.feeds}
+    scope = Scope(FOREVER, driver.require_running, patient=True, grace=FOREVER)
+    while not driver.wait_until(lambda: driver.stopped, monotonic() + _NEW_TOPIC_INTERVAL):
+        try:
+            listed = driver.service.list_topics(scope)
+        except ClosedError:
+            return
+        except ChatError as error:
+            driver.stop(error)
+            return
+        # Copy them, since a topic that is part of a response keeps the whole list in memory.
+        found = [copy.deepcopy(topic) for topic in listed if topic.id not in known]
+        known.update(topic.id for topic in found)
+        if found and callable(driver.options.after):
+            # The function may use a database connection that belongs to the application's thread.
+            driver.run_on_application_thread(partial(_add_new, driver, found))
+        elif found:
+            _add_new(driver, found)
+
+
+def _add_new(driver: Driver, topics: list[Topic]) -> None:
+    feeds = _new_feeds(driver, topics, timeout=None)
+    with driver.lock:
+        _start(driver, feeds)

@@ -1,0 +1,63 @@
+"""Each topic's stream as other threads see it: the one that its reader is to open, and the one that is open."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+
+from ..._process import fork
+from ..._process.signals import Condition
+from ..._transport.connection import Connection
+from ..._transport.transport import Transport
+from ..rules.events import Open
+from ..rules.feed import Feed
+from .inbox import Inbox
+from .stream_calls import StreamCalls
+
+
+class Streams:
+    def __init__(self, transport: Transport, inbox: Inbox, changed: Condition) -> None:
+        self.calls: dict[Feed, StreamCalls] = {}
+        """For each topic whose stream has a connection, the calls that go with it."""
+        self.asking_for_token: set[Feed] = set()
+        """The topics whose reader is in the token provider, and so has no channel yet. Readers write it unlocked."""
+        self.cancelling = 0
+        """How many cancelled streams still have a connection to close."""
+        self._transport = transport
+        self._inbox = inbox
+        self._changed = changed
+        self._to_open: dict[Feed, Open] = {}
+
+    # For the readers
+
+    def next_open(self, feed: Feed) -> Open | None:
+        """Wait until the machine wants a stream. Return ``None`` once it has ended."""
+        with self._inbox.lock:
+            self._inbox.reader_wakeups[feed].wait_until(lambda: feed in self._to_open or feed.ended)
+            return None if feed.ended else self._to_open.pop(feed)
+
+    def attach(self, feed: Feed, command: Open, connection: Connection) -> None:
+        """Record the connection of a new stream, or raise if the machine has cancelled that stream already."""
+        with self._inbox.lock:
+            feed.require_current(command)
+            self.calls[feed] = StreamCalls(self._transport, feed.topic.id, connection)
+
+    # For the driver, which holds the lock
+
+    def open(self, feed: Feed, command: Open) -> None:
+        self._to_open[feed] = command
+        self._inbox.wake_reader(feed)
+
+    def cancel(self, feed: Feed, silent: bool) -> Callable[[], None]:
+        """Forget the topic's stream, and return the work of closing its connection."""
+        self.cancelling += 1
+        return partial(self._close, self.calls.pop(feed).connection, silent)
+
+    def _close(self, connection: Connection, silent: bool) -> None:
+        with fork.gate:
+            if silent:  # What silenced this connection has probably silenced the client's shared one too.
+                self._transport.retire_connections()
+            connection.close()
+        with self._inbox.lock:
+            self.cancelling -= 1
+            self._changed.notify_all()
