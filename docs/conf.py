@@ -9,7 +9,10 @@ release = metadata.version(project)
 extensions = ["sphinx.ext.autodoc"]
 autodoc_member_order = "bysource"
 html_show_copyright = False
-html_theme_options = {"page_width": "1150px"}
+html_theme = "furo"
+html_title = f"{project} {release}"
+python_maximum_signature_line_length = 88
+toc_object_entries_show_parents = "hide"
 
 # The package gives its classes their public module. Sphinx needs the real one, to read the attributes' docstrings.
 for package in (laichat_client, laichat_client.testing):

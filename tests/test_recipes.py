@@ -1,13 +1,13 @@
 """The short samples of docs/recipes.rst, run as they are written."""
 
 import asyncio
-import queue
 import time
+from datetime import date, datetime, timedelta
 from types import SimpleNamespace
 
 import pytest
 
-from laichat_client import AuthorType, HandlerError
+from laichat_client import AuthorType
 from laichat_client.testing import FakeChatServer
 
 from .support.samples import sample
@@ -66,13 +66,13 @@ class Jobs:
 
 def test_stop_cancels_its_authors_running_and_waiting_jobs_and_no_other(server, recipe):
     jobs = Jobs()
-    with recipe("/stop", asyncio=jobs):
+    with recipe("last_stop", asyncio=jobs):
         try:
             running = server.say("general", "/report")
             waiting = server.say("general", "/report")
             bobs = server.say("general", "/report", author="Bob")
             until(lambda: jobs.started == 2)
-            server.say("general", "/stop", reply_to=running)
+            server.say("general", "@helper /Stop", reply_to=running)
             assert replies(server, running) + replies(server, waiting) == ["Stopped."] * 2
         finally:
             jobs.may_finish = True
@@ -85,7 +85,7 @@ def test_a_replayed_stop_cancels_the_job_before_it_and_spares_the_one_after(serv
     before = server.say("general", "/report")
     server.say("general", "/stop")
     after = server.say("general", "/report")
-    with recipe("/stop", asyncio=jobs):
+    with recipe("last_stop", asyncio=jobs):
         try:
             assert replies(server, before) == ["Stopped."]
         finally:
@@ -122,7 +122,7 @@ def test_a_burst_gets_one_answer_under_its_last_message_also_after_a_replay(serv
     with recipe("burst", time=NO_PAUSE):
         assert replies(server, question) == ["In sum: 1 messages."]
     assert [len(replies(server, message)) for message in (*burst, thanks)] == [0, 0, 0, 1, 0]
-    assert server.calls("AgentPostMessage") == 2  # So no answer was written twice.
+    assert server.calls("AgentPostMessage") == 3  # Each run answered the first burst once, and not for each mention.
 
 
 def test_messages_that_are_far_apart_are_no_burst(server, recipe):
@@ -139,53 +139,29 @@ def test_a_burst_is_answered_although_another_handler_has_answered_its_last_mess
         assert replies(server, command) == ["All green.", "In sum: 2 messages."]
 
 
-@pytest.mark.parametrize("containing", ["burst", "crc32"])
-def test_an_old_question_does_not_read_the_whole_topic(server, recipe, containing):
+def test_an_old_question_does_not_read_the_whole_topic(server, recipe):
     question = server.say("general", "@helper why?")
     for _ in range(3000):
         server.say("general", "lunch?", author="Bob")
-    with recipe(containing, time=NO_PAUSE):
+    with recipe("burst", time=NO_PAUSE):
         assert replies(server, question)
     assert server.calls("History") < 10  # The whole topic has 15 pages.
 
 
-def test_a_model_that_answers_nothing_leaves_the_question_unacknowledged(server, recipe):
-    question = server.say("general", "@helper why?")
-    agent = recipe("crc32", write=lambda question: " ")
-    with pytest.raises(HandlerError, match="answers nothing"), agent:
-        until(lambda: not agent.health().running or server.cursor("helper", "general"))
-    assert (server.messages("general"), server.cursor("helper", "general")) == ([question], 0)
+def test_the_digest_counts_yesterdays_texts_and_is_posted_once(server):
+    midnight = datetime.combine(date.today(), datetime.min.time())
 
+    def say(content, hours, **options):
+        age = time.time() - (midnight + timedelta(hours=hours)).timestamp()
+        return server.say("general", content, age=age, **options)
 
-@pytest.mark.parametrize(
-    "written, expected",
-    [
-        ("я" * 7800, "я" * 7800),
-        ("a" + " " * 9000 + "b", "a" + " " * 9000 + "b"),
-        ("a\0b\ud83d", "ab?"),
-        (" \n", "I have no answer."),
-    ],
-    ids=["two full parts", "a blank part", "not text", "blank"],
-)
-def test_an_answer_arrives_whole_in_parts_and_a_replay_does_not_pay_again(server, recipe, written, expected):
-    answers = queue.SimpleQueue()
-    answers.put(written)
-    answers.put("A second answer.")
-    question = server.say("general", "@helper " + "x" * 630_000)
+    say("the day before", -25)
+    question = say("why?", -23)
+    agent = {"author": "dba", "author_type": AuthorType.AGENT}
+    say("⟦⏳⟧ Looking into it", -22, reply_to=question, **agent)
+    head = say("⟦1/…⟧\nBecause", -1, reply_to=question, **agent)
+    say("⟦2/2⟧\n of the disk.", -1, reply_to=head, **agent)
+    today = server.say("general", "today")
     for _ in range(2):
-        server.rewind("helper", "general")
-        with recipe("crc32", write=lambda question: "Hello." if question == "Hi" else answers.get_nowait()):
-            *parts, last = replies(server, question)
-    assert "".join(part.removesuffix(" (more)") for part in parts) + last == f"{expected} (end)"
-    assert answers.qsize() == 1
-
-
-@pytest.mark.parametrize("second, starts", [("a", "aa"), ("b", "abb")], ids=["same answer", "other answer"])
-def test_a_restart_between_parts_ends_with_one_whole_answer(server, recipe, second, starts):
-    question = server.say("general", "@helper why?")
-    server.fail_next("AgentPostMessage", "UNAVAILABLE", count=10_000, after_commit=True)
-    with recipe("crc32", write=lambda question: "a" * 5000):
-        server.wait_for_reply(question, timeout=15)
-    server.clear_faults()
-    with recipe("crc32", write=lambda question: second * 5000):
-        assert "".join(part[0] for part in replies(server, question)) == starts
+        exec(sample("recipes", "digest"), {})
+    assert [m.content for m in server.messages("general") if m.sequence > today.sequence] == ["2 messages yesterday."]

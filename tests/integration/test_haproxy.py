@@ -7,9 +7,9 @@ from contextlib import closing
 
 import pytest
 
-from laichat_client import AuthorType, Client, SubscriptionReplacedError
+from laichat_client import AuthorType, Client, SubscriptionReplacedError, whole_texts
 
-from ..support.samples import README_AGENT, README_LOOP, README_MIRROR, mirrored
+from ..support.samples import MIRROR, README_AGENT, README_ECHO, mirrored
 from ..support.services import PeerService
 from ..support.waiting import clean_environment, until
 from .haproxy import start_haproxy
@@ -42,14 +42,14 @@ def test_a_mirror_of_100_topics_restarts_to_6000_messages(any_peer, start, tmp_p
     topics = [peer.topic_id, *(peer.add_topic(f"topic-{number}") for number in range(99))]
     settings = environment(start_haproxy(start, tmp_path, peer.address), peer, "bot")
     said = [peer.say(topic=topic)[0] for topic in topics]
-    mirror = start(sys.executable, "-c", README_MIRROR, env=settings)
+    mirror = start(sys.executable, "-c", MIRROR, env=settings)
     mirror.until(lambda: len(mirrored(tmp_path)) == len(said))
     assert mirror.stop() == 0
 
     # Each stream's backlog must outgrow its window, or HAProxy has nothing to hold answers behind.
     backlogs = {topic: peer.say(60, size=10_000, topic=topic) for topic in topics}
     said += [sequence for backlog in backlogs.values() for sequence in backlog]
-    mirror = start(sys.executable, "-c", README_MIRROR, env=settings)
+    mirror = start(sys.executable, "-c", MIRROR, env=settings)
     mirror.until(lambda: all(peer.cursor(topic=topic) == backlog[-1] for topic, backlog in backlogs.items()))
     assert [sequence for sequence, _ in mirrored(tmp_path)] == said
     assert (mirror.stop(), mirror.stderr) == (0, "")
@@ -128,9 +128,9 @@ def test_the_readmes_programs_lose_and_repeat_nothing_in_a_database_outage(peer,
         until(is_done, timeout=45)
 
     reader = peer.client("reader")
-    launch("echo", README_LOOP)
+    launch("echo", README_ECHO)
     launch("helper", README_AGENT)
-    launch("mirror", README_MIRROR)
+    launch("mirror", MIRROR)
     until(lambda: peer.streams() == 4, timeout=45)  # The mirror follows two topics.
     ask(range(3))
     settle()
@@ -150,7 +150,7 @@ def test_the_readmes_programs_lose_and_repeat_nothing_in_a_database_outage(peer,
     messages = list(reader.history("general", after=0))
     questions = [message for message in messages if message.author_type is AuthorType.HUMAN]
     assert len(questions) == 12
-    replies = Counter((m.reply_to_message_id, m.content[:5]) for m in messages if m.reply_to_message_id)
+    replies = Counter((m.reply_to_message_id, m.content[:5]) for m in whole_texts(messages) if m.reply_to_message_id)
     assert replies == Counter((question.id, kind) for question in questions for kind in ("You s", "<text"))
     assert sorted(model.calls) == list(range(12))
     assert mirrored(tmp_path) == [(message.sequence, message.content) for message in messages]

@@ -6,9 +6,9 @@ from contextlib import closing
 
 import pytest
 
-from laichat_client import AuthorType
+from laichat_client import AuthorType, whole_texts
 
-from ..support.samples import README_AGENT, README_LOOP, README_MIRROR, mirrored, sample
+from ..support.samples import MIRROR, README_AGENT, README_ECHO, mirrored, sample
 from ..support.services import PeerService
 from .programs import EXAMPLES, free_port, model_settings
 
@@ -47,7 +47,7 @@ class Chat:
     def answers(self, sequence):
         question, *later = self._reader.history("general", after=sequence - 1)
         assert question.author_type is AuthorType.HUMAN
-        return [m.content for m in later if m.reply_to_message_id == question.id and not m.delegation]
+        return [m.content for m in whole_texts(later) if m.reply_to_message_id == question.id and not m.delegation]
 
 
 @pytest.fixture
@@ -70,10 +70,16 @@ def launch_agent(request, chat):
     return launch_team
 
 
-@pytest.mark.parametrize("name", ["README", "plain_loop.py", "probes.py", "monitoring.py"])
+def test_the_readmes_echo_repeats_whatever_is_typed(chat):
+    program = chat.launch("-c", README_ECHO)
+    for content in ["hi", "x" * 3995, PASTES[0].strip(), "⟦1/…⟧\nhi"]:
+        assert chat.answer(program, content) == f"You said: {content}"
+
+
+@pytest.mark.parametrize("name", ["plain_loop.py", "probes.py", "monitoring.py"])
 def test_an_echo_that_cannot_be_posted_becomes_an_apology(chat, name):
     port = [f"--port={free_port()}"] if name in ("probes.py", "monitoring.py") else []
-    program = chat.launch("-c", README_LOOP) if name == "README" else chat.launch(EXAMPLES / name, "general", *port)
+    program = chat.launch(EXAMPLES / name, "general", *port)
     for content in [*PASTES, "x" * 3995, "x" * (5 << 20), "a\0b"]:
         assert chat.answer(program, content) == "Sorry, I cannot repeat that."
     assert chat.answer(program, "hi") == "You said: hi"
@@ -99,7 +105,7 @@ def test_the_plain_loop_outlives_an_outage_and_obeys_sigterm_during_one(chat):
 
 @pytest.mark.parametrize(
     "page, containing, command",
-    [("agents", "/status", "@helper"), ("agents", "/weekday", "/weekday"), ("teams", "d.ask", "@helper")],
+    [("agents", "All green", "@helper"), ("agents", "/weekday", "/weekday"), ("teams", "d.ask", "@helper")],
 )
 def test_the_manuals_agents_answer_a_paste(chat, page, containing, command):
     if page == "teams":
@@ -189,9 +195,9 @@ def test_a_model_that_refuses_everything_stops_the_agent_with_nothing_acknowledg
         assert [chat.answers(question)[0][:5] for question in questions] == ["<text"] * 3
 
 
-def test_the_readmes_mirror_stores_pastes_and_obeys_sigterm_as_a_containers_first_process(chat, tmp_path):
+def test_the_manuals_mirror_stores_pastes_and_obeys_sigterm_as_a_containers_first_process(chat, tmp_path):
     # The kernel drops the signals for which process 1 has no handler. Starting with SIGTERM ignored does the same.
-    mirror = chat.launch("-c", f"import signal\nsignal.signal(signal.SIGTERM, signal.SIG_IGN)\n{README_MIRROR}")
+    mirror = chat.launch("-c", f"import signal\nsignal.signal(signal.SIGTERM, signal.SIG_IGN)\n{MIRROR}")
     said = [(chat.say(paste), paste) for paste in PASTES]
     mirror.until(lambda: mirrored(tmp_path) == said)
     assert (mirror.stop(signal.SIGTERM), mirror.stderr) == (0, "")

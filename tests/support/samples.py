@@ -4,19 +4,31 @@ import re
 import sqlite3
 import textwrap
 from contextlib import closing, suppress
+from typing import NamedTuple
 
 from .waiting import ROOT
 
 PAGES = [ROOT / "README.rst", *sorted(ROOT.glob("docs/*.rst"))]
 
 
+class Block(NamedTuple):
+    language: str
+    caption: str
+    text: str
+
+
+def blocks(page):
+    """Return the page's code blocks in order."""
+    pattern = r"code-block:: (\w+)\n(?:   :caption: (.*)\n)?((?:\n|   .*\n)+)"
+    found = re.findall(pattern, page.read_text(encoding="utf-8"))
+    return [Block(language, caption, textwrap.dedent(body).strip("\n") + "\n") for language, caption, body in found]
+
+
 def samples(language):
     return {
-        f"{page.stem}_{number}".replace("-", "_"): textwrap.dedent(body)
+        f"{page.stem}_{number}".replace("-", "_"): block.text
         for page in PAGES
-        for number, body in enumerate(
-            re.findall(rf"code-block:: {language}\n((?:\n|   .*\n)+)", page.read_text(encoding="utf-8"))
-        )
+        for number, block in enumerate(block for block in blocks(page) if block.language == language)
     }
 
 
@@ -26,13 +38,13 @@ def sample(page, containing):
     return source
 
 
-README_LOOP = sample("README", "for d in sub:")
-README_AGENT = sample("README", "Agent(")
-README_MIRROR = sample("README", "sqlite3")
+README_ECHO = sample("README", "You said")
+README_AGENT = sample("README", "openai")
+MIRROR = sample("mirrors", "sqlite3")
 
 
 def mirrored(folder, columns="sequence, content"):
-    """Return what the README's mirror has stored so far."""
+    """Return what the manual's mirror has stored so far."""
     with suppress(sqlite3.OperationalError), closing(sqlite3.connect(folder / "chat.db")) as db:
         return db.execute(f"SELECT {columns} FROM chat ORDER BY sequence").fetchall()
     return []

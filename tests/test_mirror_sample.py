@@ -1,17 +1,17 @@
-"""The README's mirror through kills, a failing store and a restore of the service."""
+"""The manual's mirror through kills, a failing store and a restore of the service."""
 
 import sqlite3
 from contextlib import closing
 
 import pytest
 
-from .support.samples import README_MIRROR, mirrored
+from .support.samples import MIRROR, mirrored
 from .support.waiting import Child, until
 
 
 @pytest.fixture
 def mirror(service, tmp_path):
-    return lambda: Child("-c", README_MIRROR, env=service.environment(), cwd=tmp_path)
+    return lambda: Child("-c", MIRROR, env=service.environment(), cwd=tmp_path)
 
 
 def rows(folder):
