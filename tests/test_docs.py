@@ -94,7 +94,7 @@ def test_a_python_sample_runs(name, chat_server, environment, tmp_path):
     script.write_text(source, encoding="utf-8")
     arguments = ["-m", "pytest", "-q", "-W", "error"] if "def test_" in source else [script]
     with Child(*arguments, env=environment, cwd=tmp_path) as child:
-        if not re.search(r"for \w+ in sub\b(?!\.drain)|agent\.run\(\)", source):
+        if not re.search(r"for \w+ in sub\b|agent\.run\(\)", source):
             child.succeed()
             return
         # Importing openai alone can take a slow machine many seconds.
