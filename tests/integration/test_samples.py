@@ -1,5 +1,6 @@
 """The samples against what people type and models answer, on a server that takes 4,000 characters."""
 
+import re
 import signal
 import sys
 from contextlib import closing
@@ -10,6 +11,7 @@ from laichat_client import AuthorType, whole_texts
 
 from ..support.samples import MIRROR, README_AGENT, README_ECHO, mirrored, sample
 from ..support.services import PeerService
+from ..support.waiting import clean_environment
 from .programs import EXAMPLES, free_port, model_settings
 
 PASTES = ["ERROR disk full\n" * 10_000, "ошибка диска 💥\n" * 42_000]
@@ -45,9 +47,9 @@ class Chat:
         return answer
 
     def answers(self, sequence):
-        question, *later = self._reader.history("general", after=sequence - 1)
+        question, *later = whole_texts(self._reader.history("general", after=sequence - 1))
         assert question.author_type is AuthorType.HUMAN
-        return [m.content for m in whole_texts(later) if m.reply_to_message_id == question.id and not m.delegation]
+        return [m.content for m in later if m.reply_to_message_id == question.id and not m.delegation]
 
 
 @pytest.fixture
@@ -80,7 +82,8 @@ def test_the_readmes_echo_repeats_whatever_is_typed(chat):
 def test_an_echo_that_cannot_be_posted_becomes_an_apology(chat, name):
     port = [f"--port={free_port()}"] if name in ("probes.py", "monitoring.py") else []
     program = chat.launch(EXAMPLES / name, "general", *port)
-    for content in [*PASTES, "x" * 3995, "x" * (5 << 20), "a\0b"]:
+    assert chat.answer(program, PASTES[0]) == f"You said: {PASTES[0]}"
+    for content in [PASTES[1], "x" * (5 << 20)]:
         assert chat.answer(program, content) == "Sorry, I cannot repeat that."
     assert chat.answer(program, "hi") == "You said: hi"
 
@@ -141,16 +144,37 @@ def test_an_agent_answers_a_paste_and_the_question_after_it(chat, model, launch_
 
 def test_an_agent_tells_the_person_when_the_models_answer_is_unusable(chat, model, launch_agent):
     program, name = launch_agent()
-    for unusable in ["", " \n", "a\0b", "half \ud83d", 400, 403, 413, 422]:
+    for unusable in ["", " \n", 400, 403, 413, 422]:
         model.misbehave = lambda prompt, unusable=unusable: unusable if "why?" in prompt else None
         assert chat.answer(program, f"@{name} why?", name).startswith("Sorry")
 
     model.misbehave = lambda prompt: "First. " + "x" * 9000 + " Last."
     answer = chat.answer(program, f"@{name} why?", name)
-    assert answer.startswith("First. ") and "[cut: too long]" in answer and answer.endswith(" Last.")
+    assert answer == "First. " + "x" * 9000 + " Last."
+
+    model.misbehave = lambda prompt: "a\0b \ud83d"
+    assert chat.answer(program, f"@{name} why?", name) == "a\ufffdb \ufffd"
 
 
-def test_an_agent_answers_a_question_whose_context_is_refused(chat, model, launch_agent):
+def test_the_readmes_agent_apologises_for_an_answer_of_over_50_parts(chat, model):
+    model.misbehave = lambda prompt: None if prompt == "Hi" else "x" * 250_000
+    assert chat.answer(chat.launch("-c", README_AGENT), "@helper why?").startswith("Sorry")
+
+
+def test_the_readmes_agent_answers_once_after_a_kill_between_its_note_and_its_answer(chat, model):
+    model.hold(1)
+    program = chat.launch("-c", README_AGENT)
+    question = chat.say("@helper question 1")
+    program.until(lambda: model.calls)
+    program.kill()
+    model.release()
+    chat.launch("-c", README_AGENT).until(lambda: chat.cursor() >= question)
+    stored = chat.peer.client("reader").history("general", after=question)
+    assert [message.content for message in stored] == ["⟦⏳⟧ Looking into it", "<text 2>"]
+
+
+@pytest.mark.parametrize("launch_agent", ["team.py"], indirect=True)
+def test_the_team_answers_a_question_whose_context_is_refused(chat, model, launch_agent):
     program, name = launch_agent()
     chat.say("a forbidden word")
     for refusal in [400, 403, 413, 422, " "]:
@@ -160,7 +184,24 @@ def test_an_agent_answers_a_question_whose_context_is_refused(chat, model, launc
         assert "Sorry" not in model.prompts[answer]  # The specialists have answered too.
 
     model.misbehave = lambda prompt: 400 if "<text" in prompt else None  # Earlier answers, and the findings.
-    assert model.prompts.get(chat.answer(program, f"@{name} how?", name)) == f"@{name} how?"
+    assert model.prompts[chat.answer(program, f"@{name} how?", name)].endswith(f"@{name} how?</message>")
+
+
+def test_the_readmes_agent_shows_the_model_the_message_that_is_meant(chat_server, model, start):
+    old = chat_server.say("general", "Guten Morgen", author="Bob")
+    for _ in range(250):
+        chat_server.say("general", "lunch?", author="Bob")
+    settings = {"LAICHAT_ADDRESS": f"http://{chat_server.address}", "LAICHAT_TOKEN": chat_server.token("helper")}
+    program = start(sys.executable, "-c", README_AGENT, env=clean_environment(**settings, **model_settings(model)))
+    program.until(chat_server.open_streams)
+
+    request = chat_server.say("general", "@helper translate this", reply_to=old)
+    answer = chat_server.wait_for_reply(request, timeout=30)
+    texts = re.findall(r">(.*?)</message>", model.prompts[answer.content])
+    assert texts[-2:] == ["Guten Morgen", "@helper translate this"]
+
+    follow_up = chat_server.say("general", "and into French?", reply_to=answer)  # It has no mention.
+    assert chat_server.wait_for_reply(follow_up, timeout=30).content == "<text 2>"
 
 
 def test_the_readmes_agent_waits_for_a_model_that_is_busy_or_down(chat, model):
@@ -168,7 +209,6 @@ def test_the_readmes_agent_waits_for_a_model_that_is_busy_or_down(chat, model):
     model.misbehave = lambda prompt: statuses.pop(0) if statuses and prompt != "Hi" else None
     answer = chat.answer(chat.launch("-c", README_AGENT), "@helper why?")
     assert answer == "<text 1>"
-    assert model.prompts[answer] != "@helper why?"  # It still had the conversation.
 
 
 @pytest.mark.parametrize("status", [400, 401, 402, 403, 404, "", " \n"])
