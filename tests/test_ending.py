@@ -3,14 +3,15 @@
 import gc
 import itertools
 import sys
+import threading
 import weakref
 
 import pytest
 
-from laichat_client import ClosedError, SubscriptionReplacedError
+from laichat_client import Agent, ClosedError, SubscriptionReplacedError
 from laichat_client._subscription.threads import turns
 
-from .support.waiting import take, until
+from .support.waiting import in_thread, take, until
 
 # For each way to read: how many messages must wait so that it returns, and a function that prepares one step.
 WAYS = {
@@ -62,6 +63,32 @@ def test_a_takeover_at_any_line_is_raised_and_never_ends_the_loop_quietly(servic
                 break
             pytest.raises(SubscriptionReplacedError, sub.get, 0)
     assert moment > 5
+
+
+def test_a_takeover_while_an_agent_joins_is_raised(service, client):
+    service.fail("SyncMyTopicMemberships", "UNAVAILABLE", count=10_000)
+    agent = Agent(client, ["ops"], join=True)
+    agent.on_message()(lambda d: None)
+    running = in_thread(agent.run)
+    until(lambda: service.calls("SyncMyTopicMemberships"))
+    service.client().subscribe("ops")
+    assert isinstance(running.exception(15), SubscriptionReplacedError)
+
+
+def test_a_takeover_that_the_dispatcher_has_yet_to_see_is_no_request_to_stop(service, client):
+    """Otherwise a first cancellation of ``serve`` would count as the second, and abandon the handlers."""
+    busy = threading.Event()
+    may_go_on = threading.Event()
+    agent = Agent(client, ["ops"], order_by=lambda d: busy.set() or may_go_on.wait(15))
+    agent.on_message()(lambda d: None)
+    with pytest.raises(SubscriptionReplacedError), agent:
+        service.say()
+        assert busy.wait(15)
+        service.client().subscribe("ops")
+        until(agent._runner.is_stopping)
+        was_told_to_stop = agent._runner.was_told_to_stop()
+        may_go_on.set()
+    assert not was_told_to_stop
 
 
 def test_a_stop_does_not_hide_an_earlier_takeover(service, client):
