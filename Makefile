@@ -3,6 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 # Most tests wait for timers, so more workers than cores pay off.
 PYTEST := -m pytest -q -n 6 --dist worksteal
+SOAKED := tests/rules/test_exhaustive.py tests/subscription/test_resources.py tests/process/test_fork_without_hooks.py
 LOWEST := $(shell sed -n '/^install_requires/,/^$$/s/>=\([0-9.]*\).*/==\1/p' setup.cfg)
 
 .PHONY: demo team test simulate lint protos versions interop integration docs package soak bench
@@ -51,7 +52,7 @@ package: .venv/installed
 	tools/check_package.sh $(BIN)/python
 
 soak: .venv/installed
-	$(BIN)/python -m pytest -q -s --soak tests/test_exhaustive.py tests/test_resources.py $(ARGS)
+	$(BIN)/python -m pytest -q -s --soak $(SOAKED) $(ARGS)
 	$(BIN)/python -m tests.simulation --first 1400 --seeds 6000 --jobs 2
 
 bench: .venv-bench/installed

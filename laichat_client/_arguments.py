@@ -7,6 +7,7 @@ import os
 import re
 import sys
 from collections.abc import Callable, Iterable, Mapping
+from datetime import date
 from typing import Any, TypeAlias, TypeVar
 from uuid import UUID
 
@@ -51,6 +52,13 @@ def integer(name: str, value: int, *, least: int = 0) -> int:
     if value < least:
         raise ValueError(f"{name} must be {least} or more, not {value}")
     return min(value, MAX_SEQUENCE)
+
+
+def sequence(name: str, value: int, cure: str) -> int:
+    """Return a message's sequence. ``cure`` is the advice for a caller who has passed a time instead."""
+    if isinstance(value, date):
+        raise TypeError(f"{name} must be a sequence number, not a {type(value).__name__}; {cure}")
+    return integer(name, value)
 
 
 def flag(name: str, value: bool) -> bool:

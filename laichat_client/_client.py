@@ -230,10 +230,10 @@ class Client:
         if after is None or since is None:
             name = "after" if after is None else "since"
             raise ValueError(f"{name}=None would flip the order to newest first; use after=0 for the beginning")
-        start = None if after is NOT_GIVEN else periods.check_sequence("after", after, "for a time, use since=")
+        start = None if after is NOT_GIVEN else checks.sequence("after", after, "for a time, use since=")
         if before is None:
             before = checks.MAX_SEQUENCE
-        before = periods.check_sequence("before", before, "for a time, use until=")
+        before = checks.sequence("before", before, "for a time, use until=")
         period = periods.Period(
             since=None if since is NOT_GIVEN else periods.check_time("since", since, "after"),
             until=None if until is None else periods.check_time("until", until, "before"),

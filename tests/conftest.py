@@ -10,7 +10,7 @@ from .support.services import FakeService, PeerService
 
 def pytest_addoption(parser):
     parser.addoption("--peer", action="store_true", help="run the tests of the `service` fixture on the grpc-go peer")
-    parser.addoption("--soak", action="store_true", help="run the chaos test at full length")
+    parser.addoption("--soak", action="store_true", help="run the long tests at full length")
 
 
 def pytest_configure():

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from datetime import date, datetime, timedelta
+from datetime import datetime, timedelta
 from itertools import islice, takewhile
 from typing import Protocol
 
@@ -25,13 +25,6 @@ class Walk(Protocol):
     """Reads one topic by sequence, as ``paging.walk`` does."""
 
     def __call__(self, *, before: int = ..., after: int | None = ..., limit: int = ...) -> Iterator[Message]: ...
-
-
-def check_sequence(name: str, value: int, cure: str) -> int:
-    """Return a sequence. ``cure`` is the advice for a caller who has passed a time instead."""
-    if isinstance(value, date):
-        raise TypeError(f"{name} must be a sequence number, not a {type(value).__name__}; {cure}")
-    return checks.integer(name, value)
 
 
 def check_time(name: str, value: datetime, keyword_for_sequences: str) -> datetime:

@@ -2,6 +2,8 @@ from types import SimpleNamespace
 
 import trustme
 
+from laichat_client.testing import FakeChatServer
+
 
 def make_certificates(folder):
     """Write a CA, a server and a client identity that it signed, and the same from a stranger's CA."""
@@ -17,3 +19,9 @@ def make_certificates(folder):
     for name, pem in files.items():
         pem.write_to_path(folder / f"{name}.pem")
     return SimpleNamespace(**{name: folder / f"{name}.pem" for name in files})
+
+
+def serving(files, name="server", **options):
+    server = FakeChatServer(cert_file=getattr(files, f"{name}_cert"), key_file=getattr(files, f"{name}_key"), **options)
+    server.add_topic("ops")
+    return server

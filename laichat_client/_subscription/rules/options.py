@@ -23,6 +23,7 @@ ALL_TOPICS: Final = AllTopics.ALL_TOPICS
 Position: TypeAlias = int | Callable[[Topic], int]
 
 _RECONNECT = Backoff(initial=0.1, maximum=10.0)
+_CURE_FOR_A_TIME = "client.history(topic, since=...) finds the messages from a time on, with their sequences"
 
 
 @dataclass(eq=False, repr=False)
@@ -39,7 +40,7 @@ class SubscriptionOptions:
         if self.after is None:
             raise ValueError("after=None is not a position; use after=0 for the beginning, or leave it out")
         if self.after is not checks.NOT_GIVEN and not callable(self.after):
-            checks.integer("after", self.after)
+            checks.sequence("after", self.after, _CURE_FOR_A_TIME)
         checks.flag("remember_marks", self.remember_marks)
         checks.integer("max_queued", self.max_queued, least=1)
         checks.integer("max_queued_bytes", self.max_queued_bytes, least=1)
@@ -62,4 +63,4 @@ class SubscriptionOptions:
             raise RuntimeError(f"after= raised StopIteration for {topic.slug!r}") from error
         if position is None:
             raise ValueError(f"{name} is None; return 0 for the beginning")
-        return checks.integer(name, position)
+        return checks.sequence(name, position, _CURE_FOR_A_TIME)
