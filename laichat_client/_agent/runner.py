@@ -111,6 +111,9 @@ class Runner:
             self._finish()
             if not was_stopped:
                 raise
+            # A takeover interrupts the start just as a stop does. Without this, it would pass for one.
+            if failure := self._intake.failure():
+                raise failure from None
 
     def run(self) -> None:
         self.start()
@@ -131,7 +134,8 @@ class Runner:
         return self._intake.is_stopped()
 
     def was_told_to_stop(self) -> bool:
-        return self.is_stopping() and self._failure is None
+        """Whether the application stopped the run. The dispatcher may not have seen the intake's failure yet."""
+        return self.is_stopping() and self._failure is None and self._intake.failure() is None
 
     def wait(self) -> None:
         """Block until the run has ended, and raise what ended it."""

@@ -14,7 +14,7 @@ class Assumption(NamedTuple):
 
 READY = Assumption(
     "ready",
-    "A stream begins with the ready marker, without waiting for a message.",
+    "A stream begins with the ready marker, even in a quiet topic.",
     "Nobody can subscribe.",
 )
 REPLY_KEY = Assumption(
@@ -34,7 +34,8 @@ TAKEOVER = Assumption(
 )
 CURSOR = Assumption(
     "cursor",
-    "A first subscription stores its cursor by the time of the ready marker, before any ACK.",
+    "A first subscription stores its cursor by the time of the ready marker, before any ACK. "
+    "A replay begins within 2 seconds of the marker.",
     "A new consumer that reconnects before its first ACK loses messages.",
 )
 STALE_ACK = Assumption(
@@ -118,6 +119,8 @@ UNCHECKED = (
     ),
     Assumption("connections", "A client may open a connection for each topic, and ping it every 310 seconds."),
     Assumption(
-        "clock", "The clock behind created_at agrees with the client's, which matters only for a message's age."
+        "clock",
+        "The clock behind created_at agrees with the client's. "
+        "No message is over five minutes older than one with a lower sequence.",
     ),
 )
