@@ -5,10 +5,10 @@ import collections
 import contextlib
 import random
 
-from laichat_client import Agent, Backoff, ChatError, HandlerError
+from laichat_client import ALL_TOPICS, Agent, Backoff, ChatError, HandlerError
 
 from .scheduler import require, sim
-from .world import Application, since
+from .world import PATIENT, Application, since
 
 DEEPEST_TASK = 3
 ATTEMPTS = 2
@@ -35,6 +35,10 @@ class Shift:
         self.has_begun = False
         self.running = set()
         self.has_given_up = False
+        self.was_hurried = False
+        self._task = None
+        self._stops = 0
+        self._may_be_cancelled = member.is_async and member.dice.random() < 0.5
         self.member = member
         self.world = member.world
         self._run = run
@@ -43,6 +47,7 @@ class Shift:
         self._at_work = []
         self._changed_at = 0.0  # When a handler last ended, or began to ask.
         self._has_given_up_asking = False
+        self._is_outlasting = False
         self._loops = set()
         self.register(self.handle_async if member.is_async else self.handle)
         if member.has_on_error:
@@ -65,9 +70,36 @@ class Shift:
 
     # Running
 
+    def run(self):
+        self.agent.run()
+
+    def run_in_background(self):
+        with self.agent:
+            while self.agent.health().running and not self._run.was_stopped:
+                sim.sleep(0.3)
+
+    def serve(self):
+        async def main():
+            self._task = asyncio.current_task()
+            with contextlib.suppress(asyncio.CancelledError):
+                await self.agent.serve()
+
+        try:
+            asyncio.run(main())
+        finally:
+            self._task = None
+            sim.current.runs_a_loop = False
+
     def stop(self):
-        self.agent.stop()
-        self._run.note_stop()
+        """Cancelling ``serve`` is a stop too. If the agent is stopping already, it abandons the handlers."""
+        self.was_hurried |= self._may_be_cancelled and self._stops > 0
+        self._stops += 1
+        if self._task and self._may_be_cancelled:
+            self.was_hurried |= self._run.client_was_closed or self._run.was_replaced
+            self._task.get_loop().call_soon_threadsafe(self._task.cancel)
+        else:
+            self.agent.stop()
+            self._run.note_stop()
 
     def handle(self, d):
         with self._attempt(d) as dice:
@@ -75,6 +107,7 @@ class Shift:
                 d.progress(note)
             with self._working(d, dice) as seconds:
                 sim.sleep(seconds)
+                self._outlast_the_others(d)
             if tasks := self._tasks(d, dice):
                 with self._asking(dice) as (timeout, answers):
                     answers.update(d.ask(tasks, timeout=timeout))
@@ -157,6 +190,24 @@ class Shift:
             require(self._bugs[d.message.id] <= ATTEMPTS or not is_counted, "a handler got too many attempts")
             raise error
 
+    def _outlast_the_others(self, d):
+        """Now and then, work until every other message is handled, which the other workers must manage alone."""
+        world = self.world
+        if self.member.workers == 1 or key_of(d) or d.message.delegation or self._is_outlasting:
+            return
+
+        def is_last():
+            others = (message for message in world.service.messages.values() if message.id != d.message.id)
+            return self._is_ending() or not world.is_calm or not any(map(self.member.owes, others))
+
+        if world.dice.random() < 0.5:
+            self._is_outlasting = True
+            sim.until(is_last, PATIENT)
+            self._is_outlasting = False
+
+    def _is_ending(self):
+        return self._run.was_replaced or self._run.was_stopped or self.has_given_up
+
     def _tasks(self, d, dice):
         others = [other for other in self.world.applications.values() if other is not self.member]
         if not self.member.asks or d.message.reply_depth >= DEEPEST_TASK or dice.random() < 0.4:
@@ -179,7 +230,7 @@ class Shift:
         if is_hasty:
             return
         require(None not in answers.values(), "an ask got no answer")
-        if self.world.is_calm and not (self._run.was_replaced or self._run.was_stopped or self.has_given_up):
+        if self.world.is_calm and not self._is_ending():
             # After its last answer, an ask waits only for the handlers that have borrowed its worker.
             answered_at = sim.now - min(answer.age for answer in answers.values())
             require(since(max(answered_at, self._changed_at)) < 0.6, "an ask was slow to notice its answer")
@@ -197,15 +248,16 @@ class Shift:
 class Member(Application):
     shift_class = Shift
 
-    def __init__(self, world, name, *, asks=False, fails=False, is_async=False):
+    def __init__(self, world, name, *, asks=False, fails=False, is_async=False, all_topics=False):
         super().__init__(world, name)
         self.asks = asks
         self.fails = fails
         self.is_async = is_async
+        self.all_topics = all_topics
         self.workers = self.dice.choice([1, 2, 3])
-        self.serves = is_async and self.dice.random() < 0.4
+        self.drain_timeout = self.dice.choice([None, None, None, 0.01])
         self.has_on_error = self.dice.random() < 0.7
-        self.joins = self.dice.random() < 0.4
+        self.joins = all_topics or self.dice.random() < 0.4
         self.longest_work = self.dice.choice([0, 0.005, 0.1])
         self.author_id = world.service.participant(name).author_id
         self.attempts = collections.Counter()
@@ -221,13 +273,14 @@ class Member(Application):
         self.shift = None
         agent = Agent(
             run.client,
-            [topic.slug for topic in self.world.service.topics.values()],
+            ALL_TOPICS if self.all_topics else [topic.slug for topic in self.world.service.topics.values()],
             workers=self.workers,
             order_by=key_of,
             attempts=ATTEMPTS,
             retry=Backoff(self.dice.choice([0.01, 0.25]), 0.5),
             retry_on=ModelIsDown,
             join=self.joins,
+            drain_timeout=self.drain_timeout,
             **self.options,
         )
         shift = self.shift_class(self, run, agent)
@@ -235,11 +288,10 @@ class Member(Application):
         if run.was_stopped:
             agent.stop()
         try:
-            if self.serves:
-                asyncio.run(agent.serve())
-                sim.current.runs_a_loop = False
+            if self.is_async and self.dice.random() < 0.4:
+                shift.serve()
             else:
-                agent.run()
+                self.dice.choice([shift.run, shift.run, shift.run_in_background])()
         except HandlerError as error:
             may_give_up = shift.has_given_up or not self.world.is_calm
             require(may_give_up and not self.has_on_error, f"the agent raised {error!r}")
@@ -248,8 +300,11 @@ class Member(Application):
             require(explains(run, error), f"the agent raised {error!r}")
         else:
             require(run.was_stopped, "a failure looks like a stop: the agent just returned")
-        require(not shift.running, "the agent returned while a handler was running")
-        shift.require_stored()
+        if self.drain_timeout is None and not shift.was_hurried:
+            require(not shift.running, "the agent returned while a handler was running")
+            shift.require_stored()
+        if self.world.is_calm:
+            require(since(run.stopped_at) < 1.5, "the agent was slow to stop")
 
     def ask_to_stop(self, run):
         if self.shift:

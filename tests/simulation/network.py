@@ -8,6 +8,7 @@ import grpc
 
 from .private import REQUESTS, InMemoryService, Refusal, pb
 from .scheduler import sim
+from .stand_ins import require_no_lock
 
 ADDRESS = "chat.test:1"
 MAX_CONTENT = 600
@@ -50,6 +51,9 @@ class Network:
 
     def streams(self):
         return [stream for channel in self.channels for stream in channel.streams]
+
+    def is_calling(self, method):
+        return any(call.method == method for channel in self.channels for call in channel.calls)
 
     # Faults
 
@@ -114,8 +118,10 @@ class Channel:
         sim.preempt()
         if self.is_closed:
             raise ValueError("Cannot invoke RPC on closed channel!")
+        require_no_lock(f"calls {method}")
         sim.note(f"calls {method}")
         self.network.calls_begun += 1
+        sim.current.calls_begun += 1
 
     def close(self):
         sim.preempt()
@@ -146,7 +152,7 @@ class Call:
     def __init__(self, channel, method, request, decode, agent, timeout):
         self.is_lost = False
         self._channel = channel
-        self._method = method
+        self.method = method
         self._decode = decode
         self._outcome = None
         self._caller = sim.current
@@ -156,7 +162,7 @@ class Call:
         sim.call_later(channel.network.delay(), lambda: self._arrive(agent, request, fault))
 
     def __str__(self):
-        return f"the answer to {self._method}"
+        return f"the answer to {self.method}"
 
     def _arrive(self, agent, request, fault):
         network = self._channel.network
@@ -167,19 +173,19 @@ class Call:
         elif fault.code and not fault.after_commit:
             outcome = (fault.code, "an injected fault")
         else:
-            outcome = self._serve(agent, REQUESTS[self._method].FromString(request))
+            outcome = self._serve(agent, REQUESTS[self.method].FromString(request))
             if fault.code:
                 outcome = (fault.code, "an injected fault, after the commit")
-        sim.trace(f"the server answers {self._method}: {outcome if isinstance(outcome, tuple) else 'OK'}")
+        sim.trace(f"the server answers {self.method}: {outcome if isinstance(outcome, tuple) else 'OK'}")
         sim.call_later(network.delay() + fault.delay, lambda: self._channel.is_silent or self.end(outcome))
 
     def _serve(self, agent, request):
         network = self._channel.network
         try:
-            response = getattr(network.service, self._method)(agent, request)
+            response = getattr(network.service, self.method)(agent, request)
         except Refusal as refusal:
             return (refusal.code, refusal.details)
-        if self._method == "Acknowledge":
+        if self.method == "Acknowledge":
             network.observer.on_ack(agent, request.topic_id, request.last_ack_sequence)
         return response.SerializeToString()
 

@@ -38,6 +38,8 @@ _caches = []
 class _LogToTrace(logging.Handler):
     def handle(self, record):
         sim.note(f"logs {record.levelname}: {record.getMessage()}")
+        stand_ins.require_no_lock("logs")
+        sim.sleep(sim.dice.choice([0, 0.005]))  # An application's handler may write to a slow place.
 
 
 def install():

@@ -1,10 +1,12 @@
 """Which applications meet which events. Each scenario has its own seeds, so a new one takes none from the others."""
 
+from laichat_client import Backoff
+
 from .agents import Member
-from .scheduler import sim
+from .scheduler import require, sim
 from .subscribers import Reading, Subscriber
 from .texts import Texts, Writer
-from .world import PROMPT
+from .world import PATIENT, PROMPT, TIMEOUT, since
 
 EVERY_WAY = [Reading.loop, Reading.poll, Reading.batches, Reading.drain, Reading.flush]
 NEW_TOPIC_INTERVAL = 3.0
@@ -47,9 +49,48 @@ def flush(world):
     world.play([*events, subscriber.flush])
 
 
+def slow_acks(world):
+    """While the server sits on one topic's ACK, the others' must go out on time."""
+    topics = [world.add_topic().id for _ in range(world.dice.choice([2, 3]))]
+    subscriber = Subscriber(world, [Reading.loop])
+
+    def hold_an_ack():
+        world.wait_until_all_is_done()
+        held, *others = world.dice.sample(topics, len(topics))
+        world.network.fail_next("Acknowledge", None, 1, delay=TIMEOUT * 0.49)
+        message = world.say(topic_id=held)
+        sim.until(lambda: world.cursor(subscriber, held) == message.sequence, PROMPT)
+        answered_at = sim.now + TIMEOUT * 0.49
+        for _ in range(world.dice.randint(1, 5)):
+            message = world.say(topic_id=world.dice.choice(others))
+            sim.sleep(0.06 * world.dice.random())
+        began = sim.now
+        sim.until(lambda: world.cursor(subscriber, message.topic_id) == message.sequence, TIMEOUT)
+        require(since(began) < 0.7, "a slow ACK held up another topic's")
+        sim.sleep(answered_at - sim.now + 0.1)
+
+    world.play([world.say, world.say, hold_an_ack])
+
+
+def probes(world):
+    """Timers are short and streams keep ending, so that timers fall due while calls are in flight."""
+    subscriber, events = _subscriber(world, [Reading.loop], position_chance=0.8)
+    subscriber.options.update(probe_interval=world.dice.choice([0.05, 0.1]), reconnect=Backoff(0.001, 0.01))
+    world.play([events[0], world.end_a_stream, world.end_a_stream, world.end_a_stream])
+
+
 def restores(world):
     subscriber, events = _subscriber(world, EVERY_WAY)
-    world.play([*events, world.restore, subscriber.flush])
+
+    def restore_amid_a_flush():
+        subscriber.flush()
+        world.wait_for_a_moment()
+        world.restore()
+        subscriber.flush()
+        world.pause()
+        world.say()
+
+    world.play([*events, world.restore, restore_amid_a_flush])
 
 
 def takeovers(world):
@@ -66,8 +107,15 @@ def forks(world):
 def forks_without_hooks(world):
     _, events = _subscriber(world, EVERY_WAY)
 
+    def speak_in_every_topic():
+        sim.sleep(0.2)
+        for topic_id in world.service.topics:
+            world.say(topic_id=topic_id)
+
     def fork_amid_messages():
         world.fork_without_hooks()
+        # If the child takes a new stream's whole backlog, only the topic's next message shows that.
+        world.errand("alice", speak_in_every_topic)
         for _ in range(world.dice.randrange(5)):
             sim.sleep(0.01 * world.dice.random())
             world.say()
@@ -82,8 +130,12 @@ def all_topics(world):
     def new_topic():
         world.say(topic_id=world.add_topic().id)
 
-    rarely = world.dice.choice([[], [], [world.takeover], [world.fork]])
-    world.play([*events, *rarely, new_topic, new_topic, subscriber.stop], patience=PROMPT + NEW_TOPIC_INTERVAL)
+    def meet_a_new_topic():
+        new_topic()
+        sim.until(lambda: world.network.is_calling("ListTopics"), NEW_TOPIC_INTERVAL)
+        world.dice.choice([subscriber.stop, subscriber.close, world.fork, world.takeover])()
+
+    world.play([*events, new_topic, new_topic, meet_a_new_topic], patience=PROMPT + NEW_TOPIC_INTERVAL)
 
 
 def _team(world, names, kind=Member, **options):
@@ -93,7 +145,7 @@ def _team(world, names, kind=Member, **options):
     members = [kind(world, name, **options) for name in names]
 
     def questions():
-        for _ in range(world.dice.choice([1, 2, 4]) if len(names) == 1 else 1):
+        for _ in range(world.dice.choice([1, 1, 2, 4]) if len(names) == 1 else 1):
             world.say(f"{world.dice.choice(names)} {world.dice.randrange(3)}")
 
     questions()
@@ -121,6 +173,21 @@ def agent_async(world):
     world.play([*events, world.dice.choice([events[0], members[0].stop, world.takeover])])
 
 
+def agent_all_topics(world):
+    (ann,), events = _team(world, ["ann"], all_topics=True)
+
+    def new_topic():
+        # An agent that starts later would not read the topic's first message.
+        sim.until(lambda: ann.shift and ann.shift.has_begun, PATIENT)
+        topic = world.add_topic()
+        world.say("ann 1", topic.id)
+        if world.dice.random() < 0.3:
+            require(sim.until(lambda: world.roster(topic), PATIENT), "the agent has not joined a new topic")
+            require((ann.name, topic.id) in world.service.cursors, "the agent joined a topic before it subscribed")
+
+    world.play([*events, new_topic], patience=PROMPT + NEW_TOPIC_INTERVAL)
+
+
 def agents_ask(world):
     names = ["ann", "bob", "cat"][: world.dice.choice([2, 2, 2, 3])]
     members, events = _team(world, names, asks=True, fails=world.dice.random() < 0.3)
@@ -141,7 +208,7 @@ def long_texts(world):
 SCENARIOS = {
     scenario.__name__: scenario
     for scenario in [
-        *(loop, batches, drain, flush, restores, takeovers, forks, forks_without_hooks, all_topics),
-        *(agent, agent_retries, agent_stops, agent_async, agents_ask, long_texts),
+        *(loop, batches, drain, flush, slow_acks, probes, restores, takeovers, forks, forks_without_hooks, all_topics),
+        *(agent, agent_retries, agent_stops, agent_async, agent_all_topics, agents_ask, long_texts),
     ]
 }

@@ -11,7 +11,6 @@ import math
 import random
 import sys
 import traceback
-from pathlib import Path
 
 import greenlet
 
@@ -31,7 +30,7 @@ class Scheduler:
     def run(self, seed, main, at_rest, tracing):
         """Run until the main thread ends, and return the first failure or ``None``.
 
-        ``at_rest`` may be called before the clock jumps, if no thread is stalled. If it returns true, the clock waits.
+        ``at_rest`` may be called before the clock jumps, if no thread is stalled.
         """
         self.dice = random.Random(f"schedule {seed}")
         self.now = START
@@ -49,8 +48,11 @@ class Scheduler:
         self._events = 0
         self._stalled = 0
         self._preemption = self.dice.choice([0, 0.02, 0.2])
+        self.notifies_in_any_order = self.dice.random() < 0.5
+        """CPython wakes the longest waiter first, but does not promise to."""
         self._at_rest = at_rest
-        self._chance_at_rest = self.dice.choice([0, 0.2, 0.5, 0.8])
+        self._chance_at_rest = self.dice.choice([0, 0.05, 0.3, 1])
+        self._has_rested = False
         self.is_running = True
         self.add(main)
         try:
@@ -200,13 +202,19 @@ class Scheduler:
         if not timers or self.now > START + LONGEST_RUN:
             self.fail("the run hangs")
             return
-        is_at_rest = not self._stalled and timers[0][0] > self.now + MOMENT
-        if is_at_rest and self.dice.random() < self._chance_at_rest and self._at_rest():
-            return
+        if timers[0][0] > self.now + MOMENT and not self._has_rested and self.is_at_rest():
+            self._has_rested = True
+            if self.dice.random() < self._chance_at_rest:
+                self._at_rest()
+                return
+        self._has_rested = False
         self.now = max(self.now, timers[0][0])
         while timers and timers[0][0] <= self.now:
             for callback in heapq.heappop(timers)[2].copy():
                 callback()
+
+    def is_at_rest(self):
+        return not self._runnable and not self._stalled and not self.failure
 
     def run_alone(self, thread):
         """Wake a thread, and run it without a stall until it blocks. Return whether it did anything visible."""
@@ -241,7 +249,8 @@ def place(thread):
     found = []
     while frame and len(found) < 4:
         if is_in_the_sdk(frame):
-            found.append(f"{Path(frame.f_code.co_filename).name}:{frame.f_lineno} {frame.f_code.co_name}")
+            module = frame.f_globals["__name__"].rpartition(".")[2]
+            found.append(f"{module}.py:{frame.f_lineno} {frame.f_code.co_name}")
         frame = frame.f_back
     return " < ".join(found) or "the scenario"
 

@@ -6,5 +6,5 @@ ONCE_FAILED = [
     "all_topics:5",  # A thread in drain() took the wake-up of a thread in get().
 ]
 
-KNOWN_FAILURES = [r"has not handled (1$|\[1\])"]
+KNOWN_FAILURES = []
 """Patterns for failures whose cause is known and not fixed yet. They are counted, and fail no run."""

@@ -32,11 +32,14 @@ class Thread:
         self.signal_handler = None
         """It runs on this thread when the present stall ends, and so between two of the SDK's lines."""
 
-        # The checks for leaks read these.
+        # The invariants read these.
         self._first_owner = owner.get()
         self.is_the_sdks = True
         self.has_read_a_stream = False
         self.runs_a_loop = False
+        self.calls_begun = 0
+        self.locks_held = 0
+        """Only re-entrant locks count. Those guard a subscription or an agent, which all their threads need."""
 
     def __hash__(self):
         return self._hash  # By default it is the address, and a set of threads would have another order in a replay.
@@ -79,6 +82,11 @@ def _wait_among(waiters, on, timeout):
         return sim.block(on, timeout)
     finally:
         waiters.remove(thread)
+
+
+def require_no_lock(action):
+    """A signal handler may interrupt a lock's holder, so this holds only for the SDK's own threads."""
+    require(not (sim.current.is_the_sdks and sim.current.locks_held), f"{sim.current.name} {action} under a lock")
 
 
 class Lock:
@@ -127,13 +135,19 @@ class RLock(Lock):
         if self.holder is not (sim.current or True) and not super().acquire(blocking, timeout):
             return False
         self._depth += 1
+        self._count(1)
         return True
 
     def release(self):
         require(self.holder is sim.current, "a lock was released by a thread that did not hold it")
         self._depth -= 1
+        self._count(-1)
         if not self._depth:
             super().release()
+
+    def _count(self, change):
+        if sim.current:
+            sim.current.locks_held += change
 
     def release_fully(self):
         depth = self._depth
@@ -167,9 +181,14 @@ class Condition:
     def wait(self, timeout=None):
         require(self.lock.holder is sim.current, "a thread waits on a condition without its lock")
         self.is_the_sdks = self.is_the_sdks or is_in_the_sdk(sys._getframe(1))
+        thread = sim.current
+        self._waiters.append(thread)
         depth = self.lock.release_fully()
-        notified = _wait_among(self._waiters, self, timeout)
+        notified = sim.block(self, timeout)
         self.lock.restore(depth)
+        # As in CPython, a waiter that has timed out stays listed until it has the lock, and can use up a notification.
+        if thread in self._waiters:
+            self._waiters.remove(thread)
         return notified
 
     def wait_for(self, predicate, timeout=None):
@@ -181,9 +200,13 @@ class Condition:
 
     def notify(self, n=1):
         require(self.lock.holder is sim.current, "a thread notifies a condition without its lock")
-        for thread in [thread for thread in self._waiters if thread.blocked_on is self][:n]:
+        if sim.is_running and sim.notifies_in_any_order:
+            sim.dice.shuffle(self._waiters)
+        for thread in self._waiters[:n]:
             sim.trace(f"notifies {thread.name}#{thread.ident}")
-            sim.wake(thread)
+            self._waiters.remove(thread)
+            if thread.blocked_on is self:
+                sim.wake(thread)
 
     def notify_all(self):
         self.notify(len(self._waiters))

@@ -7,11 +7,11 @@ from .world import Application, since, spawn
 
 
 class Subscriber(Application):
-    def __init__(self, world, ways, *, all_topics=False):
+    def __init__(self, world, ways, *, all_topics=False, position_chance=0.3):
         super().__init__(world, "app")
         self.ways = [self.dice.choice(ways) for _ in range(self.dice.choice([1, 1, 2, 3]))]
         self.all_topics = all_topics
-        self.keeps_position = self.dice.random() < 0.3
+        self.keeps_position = self.dice.random() < position_chance
         self.options["remember_marks"] = self.keeps_position or self.dice.random() < 0.4
         if self.keeps_position:
             self.options["after"] = self.position
@@ -55,8 +55,6 @@ class Subscriber(Application):
         if run.was_stopped:
             sub.stop()
         reading.threads = [spawn(way.__name__, reading.read, way) for way in self.ways]
-        if self.reads_on_main_thread:
-            sim.main = reading.threads[0]
         for thread in reading.threads:
             thread.join()
         reading.close()
@@ -115,9 +113,13 @@ class Reading:
         self._marked = set()
         self._topics_at_stop = None
         self._busy_at = 0.0
+        self._main_thread = None
 
     def read(self, way):
         run = self.run
+        if self._subscriber.reads_on_main_thread and self._main_thread is None:
+            self._main_thread = sim.current
+            sim.main = sim.current
         try:
             way(self)
         except ClosedError:
@@ -167,7 +169,7 @@ class Reading:
                 held.append(d)
             elif not held:
                 require(sim.now - began >= timeout, "get() gave up before its timeout")
-                self._world.pause()
+                self._pause()
             while held and (d is None or self._dice.random() < 0.4):
                 self._finish([held.pop(self._dice.randrange(len(held)))])
 
@@ -195,10 +197,11 @@ class Reading:
                     raise
                 require(not self._world.is_calm, f"drain() raised {error!r}")
                 continue
-            if self._is_alone and not self.run.was_stopped and not self._world.was_restored:
+            is_certain = not (self.run.was_stopped or self._world.was_restored or self._world.has_lost_frames)
+            if self._is_alone and is_certain:
                 left = [m.sequence for m in stored if m.topic_id in self.topics_at_start and self._subscriber.owes(m)]
                 require(not left, f"drain() ended before {left}")
-            self._world.pause()
+            self._pause()
         self.loop()
 
     def flush(self):
@@ -225,6 +228,10 @@ class Reading:
 
     def _is_undisturbed(self):
         return self._world.is_calm and not self.run.was_replaced
+
+    def _pause(self):
+        self._world.pause()
+        self._busy_at = sim.now
 
     def _receive(self, d):
         message = d.message

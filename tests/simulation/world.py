@@ -51,6 +51,7 @@ class World:
         self.applications = {}
         self.is_calm = True
         self.has_forked = False
+        self.has_lost_frames = False
         self.was_restored = False
         self.oldest_backup = 0
         """A restore goes back no further than this."""
@@ -67,15 +68,18 @@ class World:
         """Let some of these events happen. ``patience`` is how long a calm world may go without progress."""
         applications = self.applications.values()
         supervisors = [spawn(application.name, application.supervise) for application in applications]
+        settling = self.dice.choice([0, 0.1, 0.5])
         for _ in range(self.dice.randint(2, 14)):
             self.wait_for_a_moment()
             event = self.dice.choice(events)
             sim.note(f"EVENT {event.__name__}")
             event()
+            if self.is_calm and self.dice.random() < settling:  # Otherwise the next event could hide a hang.
+                self.wait_until_all_is_done(patience)
         sim.note("the faults end")
         self.network.heal()
         self._join(self._errands)
-        self._wait_until_all_is_done(patience)
+        self.wait_until_all_is_done(patience)
         self.is_ending = True
         for application in applications:
             application.stop()
@@ -107,7 +111,7 @@ class World:
             thread.join(PATIENT)
             require(not thread.is_alive(), f"{thread.name} hangs at {place(thread)}")
 
-    def _wait_until_all_is_done(self, patience):
+    def wait_until_all_is_done(self, patience=PROMPT):
         while left := self._what_is_left():
             before = self.progress
             if not sim.until(lambda before=before: self.progress != before, patience if self.is_calm else PATIENT):
@@ -148,6 +152,9 @@ class World:
 
     def cursor(self, application, topic_id):
         return self.service.cursors.get((application.name, topic_id), 0)
+
+    def roster(self, topic):
+        return self.service.ListTopicParticipants("", pb.ListTopicParticipantsRequest(topic_id=topic.id)).participants
 
     def on_ack(self, agent, topic_id, sequence):
         self.advance(f"the cursor of {agent} moves to {sequence}")
@@ -194,6 +201,7 @@ class World:
     def fork_without_hooks(self):
         if sys.platform == "linux":  # Elsewhere, gRPC starts no threads in such a child.
             self.is_calm = False
+            self.has_lost_frames = True
             kernel.fork_without_hooks()
             self.network.share_with_a_child()
 
@@ -301,7 +309,7 @@ class Application:
         self.options = {
             "max_queued": self.dice.choice([1, 2, 5, 1000]),
             "reconnect": Backoff(self.dice.choice([0.001, 0.1]), 0.4),
-            "probe_interval": self.dice.choice([2, 15]),
+            "probe_interval": self.dice.choice([0.15, 2, 2, 15, 15]),
             "reconnect_when_replaced": self.dice.random() < 0.15,
         }
         world.applications[name] = self
@@ -342,8 +350,12 @@ class Application:
 
         def list_topics():
             owner.set(run)
+            count = self.dice.choice([1, 1, 8])
             try:
-                run.client.list_topics()
+                for _ in range(count):
+                    run.client.list_topics()
+                    sim.sleep(self.dice.choice([0, 0.01]) * self.dice.random())
+                require(sim.current.calls_begun == count or not self.world.is_calm, "a call was cut off and made again")
             except ClosedError:
                 pass
             except RpcError as error:
