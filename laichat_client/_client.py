@@ -313,7 +313,7 @@ class Client:
         key = os.urandom(16).hex() if idempotency_key is None else checks.text("idempotency_key", idempotency_key)
         parent = None if reply_to is None else checks.message_or_id("reply_to", reply_to)
         attempt = Attempt.current(self._service)
-        with open_scope(self._service, attempt, timeout, spare=self._spare(timeout)) as scope:
+        with open_scope(self._service, attempt, timeout, stop_grace=self._stop_grace(timeout)) as scope:
             result = posting.post_message(
                 self._service,
                 topic,
@@ -326,7 +326,7 @@ class Client:
                 split=split,
             )
         if attempt and parent is not None and delegate_to is None:
-            attempt.note_reply(checks.message_id("reply_to", parent), result.message.id)
+            attempt.count_reply(checks.message_id("reply_to", parent), result.message.id)
         return result
 
     def reply(
@@ -353,15 +353,15 @@ class Client:
         attempt = Attempt.current(self._service)
         if attempt and delegate_to is None:
             attempt.check_step(parent_id, step)
-        with open_scope(self._service, attempt, timeout, spare=self._spare(timeout)) as scope:
+        with open_scope(self._service, attempt, timeout, stop_grace=self._stop_grace(timeout)) as scope:
             result = posting.reply(
                 self._service, self._service.message(message, scope), content, step, delegate_to, scope
             )
         if attempt and delegate_to is None:
-            attempt.note_reply(parent_id, result.message.id)
+            attempt.count_reply(parent_id, result.message.id)
         return result
 
-    def _spare(self, timeout: float | None) -> float:
+    def _stop_grace(self, timeout: float | None) -> float:
         """An agent's stop leaves the client's posts their whole timeout."""
         return self._transport.timeout if timeout is None else timeout
 

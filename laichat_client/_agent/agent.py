@@ -23,7 +23,7 @@ from ..models import Topic
 from .failures import FailurePolicy
 from .routing import Handlers, Kind, Route, check_handler, compile_pattern
 from .runner import AgentHealth, Runner, Settings
-from .signals import ignoring_copy_of_ctrl_c, stopping_on_free_signals, stopping_on_signals
+from .stop_signals import ignoring_copy_of_ctrl_c, stopping_on_free_signals, stopping_on_signals
 
 log = logging.getLogger("laichat_client.agent")
 

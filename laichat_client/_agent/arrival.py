@@ -16,7 +16,7 @@ class Arrival(NamedTuple):
     """When it would have been taken from the subscription, but for flow control. ``max_age`` counts to this."""
     taken_at: float
     """When it was in fact taken."""
-    key: Hashable
+    order_key: Hashable
     """Messages of one topic with the same key are handled in order."""
     is_task: bool
     """Whether another agent has delegated it to this one."""

@@ -12,19 +12,19 @@ from .._process import greenlets
 from .._process.clock import monotonic
 from .._subscription import Intake
 from .._transport.backoff import Backoff
-from .._transport.text import printable
+from .._transport.sanitize import printable
 from .._transport.transport import Transport
 from ..errors import ChatError, ClosedError, HandlerError, NotFoundError, ReplyDepthError, RpcError
 from .directory import Directory
 from .job import Job
-from .retry_gate import RetryGate
+from .retry_throttle import RetryThrottle
 
 log = logging.getLogger("laichat_client.agent")
 
 
 @dataclass(frozen=True)
 class FailurePolicy:
-    attempts: int
+    max_attempts: int
     backoff: Backoff
     retry_on: tuple[type[BaseException], ...]
 
@@ -38,7 +38,7 @@ class Outcome:
     failed: bool = False
     fatal: Exception | None = None
     """An error that stops the agent."""
-    gate: RetryGate | None = None
+    throttle: RetryThrottle | None = None
     """Where the job waits after its pause, if it failed with one of ``retry_on``."""
 
 
@@ -55,7 +55,7 @@ class FailureJudge:
         self._policy = policy
         self._transport = transport
         self._directory = directory
-        self._gates: dict[Hashable, RetryGate] = {}
+        self._throttles: dict[Hashable, RetryThrottle] = {}
 
     def outcome_of(self, job: Job, attempt: Attempt, raised: BaseException, *, has_on_error: bool) -> Outcome:
         error = _as_exception(raised)
@@ -64,7 +64,7 @@ class FailureJudge:
             return PROCESSED
         causes = list(_causes(error))
         if any(isinstance(cause, self._policy.retry_on) for cause in causes):
-            return self._after_outage(job, error, self._gate_for(job))
+            return self._after_outage(job, error, self._throttle_for(job))
         # If the application closes the client under a running handler, that is not the message's fault either.
         if self._transport.closed or any(self._is_outage(cause, job, attempt) for cause in causes):
             return self._after_outage(job, error)
@@ -85,8 +85,8 @@ class FailureJudge:
             return False
         return job.record.is_outage(error, monotonic(), self._transport.retry_policy)
 
-    def _gate_for(self, job: Job) -> RetryGate:
-        """Each handler has a gate of its own, since one's model may be down while another's database is back."""
+    def _throttle_for(self, job: Job) -> RetryThrottle:
+        """Each handler has a throttle of its own, since one's model may be down while another's database is back."""
         key: Hashable
         if job.record.last_error is not None:
             key = "on_error"
@@ -94,7 +94,7 @@ class FailureJudge:
             key = "filters and hooks"
         else:
             key = id(job.record.match.route.handler)  # A callable object need not be hashable.
-        return self._gates.setdefault(key, RetryGate(self._policy.backoff.initial))
+        return self._throttles.setdefault(key, RetryThrottle(self._policy.backoff.initial))
 
     def _after_restore(self, job: Job, error: Exception) -> Outcome:
         """Reconnect. The new stream skips the message, which drops the job; if it does deliver it, the job goes on."""
@@ -103,19 +103,19 @@ class FailureJudge:
         self._intake.reconnect(job.delivery)
         return Outcome(0.0, failed=True)
 
-    def _after_outage(self, job: Job, error: Exception, gate: RetryGate | None = None) -> Outcome:
+    def _after_outage(self, job: Job, error: Exception, throttle: RetryThrottle | None = None) -> Outcome:
         level = logging.WARNING if job.record.count_outage(monotonic()) else logging.INFO
         age = job.delivery.message.age
         _log(level, job, error, f"%r is {age:.0f} s old, and will be retried until the outage ends")
-        return Outcome(self._policy.backoff.delay(job.record.outages), failed=True, gate=gate)
+        return Outcome(self._policy.backoff.delay(job.record.outages), failed=True, throttle=throttle)
 
     def _after_failure(self, job: Job, error: Exception, has_on_error: bool) -> Outcome:
         record = job.record
         if record.last_error is not None:
             return _stop_the_agent(job, "on_error", error)
         record.count_failure()
-        if record.failures < self._policy.attempts:
-            _log(logging.WARNING, job, error, f"attempt {record.failures} of {self._policy.attempts} at %r failed")
+        if record.failures < self._policy.max_attempts:
+            _log(logging.WARNING, job, error, f"attempt {record.failures} of {self._policy.max_attempts} at %r failed")
             return Outcome(self._policy.backoff.delay(record.failures), failed=True)
         if not has_on_error:
             return _stop_the_agent(job, "the handler", error)

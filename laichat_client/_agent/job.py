@@ -43,8 +43,8 @@ class OrderedJobs:
     A job stays here while it runs and while it waits for a retry, so the later ones cannot pass it.
     """
 
-    def __init__(self, key: Hashable) -> None:
-        self.key = key
+    def __init__(self, order_key: Hashable) -> None:
+        self.order_key = order_key
         self._jobs: deque[Job] = deque()
         self._tasks_by_depth: dict[int, deque[Job]] = {}
 
@@ -65,12 +65,12 @@ class OrderedJobs:
         for tasks in self._tasks_by_depth.values():
             yield tasks[0]
 
-    def join(self, job: Job) -> None:
+    def add(self, job: Job) -> None:
         self._jobs.append(job)
         if job.task_depth is not None:
             self._tasks_by_depth.setdefault(job.task_depth, deque()).append(job)
 
-    def leave(self, job: Job) -> None:
+    def remove(self, job: Job) -> None:
         self._jobs.remove(job)
         if job.task_depth is not None:
             tasks = self._tasks_by_depth[job.task_depth]

@@ -26,18 +26,18 @@ from .._subscription import ALL_TOPICS, AllTopics, Delivery, Intake, Subscriptio
 from .._texts import marks
 from .._transport.scope import FOREVER, Scope
 from ..errors import ChatError, ClosedError, HandlerError
+from .announcer import Announcer
 from .arrival import Arrival
 from .directory import Directory
 from .failures import FailurePolicy
 from .invoker import Invoker
-from .notices import Notices
 from .ordering import order_key
 from .routing import Handlers
 from .workers import Workers
 
 log = logging.getLogger("laichat_client.agent")
 
-_JOIN_INTERVAL = 0.25
+_ROSTER_INTERVAL = 0.25
 
 
 @dataclass(frozen=True)
@@ -75,7 +75,7 @@ class Settings:
     join: bool
 
 
-class Lifecycle(enum.Enum):
+class Phase(enum.Enum):
     STARTING = enum.auto()
     RUNNING = enum.auto()
     """It lasts until the handlers are drained and the marks are flushed."""
@@ -86,7 +86,7 @@ class Runner:
     def __init__(
         self, service: Service, handlers: Handlers, settings: Settings, loop: HandlerLoop, *, in_background: bool
     ) -> None:
-        self.phase = Lifecycle.STARTING
+        self.phase = Phase.STARTING
         self._service = service
         self._handlers = handlers
         self._settings = settings
@@ -96,7 +96,7 @@ class Runner:
         self._lock = reentrant_lock()  # Re-entrant, since a signal handler may stop the agent.
         self._changed = Condition(self._lock)
         self._workers: Workers | None = None
-        self._notices = Notices(may_print=not in_background)
+        self._announcer = Announcer(may_print=not in_background)
         self._hurrying = False
         self._stopped_by_signal = False
         self._failure: BaseException | None = None
@@ -108,7 +108,7 @@ class Runner:
         except BaseException as error:
             was_stopped = self.is_stopping() and isinstance(error, ClosedError) and not self._service.transport.closed
             self.stop()
-            self._finish()
+            self._close()
             if not was_stopped:
                 raise
             # A takeover interrupts the start just as a stop does. Without this, it would pass for one.
@@ -128,7 +128,7 @@ class Runner:
             self._hurrying |= hurry
             self._changed.notify_all()
             if self._workers:
-                self._workers.notice_stop()
+                self._workers.wake_all_threads()
 
     def is_stopping(self) -> bool:
         return self._intake.is_stopped()
@@ -141,11 +141,11 @@ class Runner:
         """Block until the run has ended, and raise what ended it."""
         try:
             with self._lock:
-                self._changed.wait_until(lambda: self.phase is Lifecycle.FINISHED or self._hurrying)
+                self._changed.wait_until(lambda: self.phase is Phase.FINISHED or self._hurrying)
         finally:
-            if self.phase is not Lifecycle.FINISHED:  # The dispatcher may be held up, by a slow flush for one.
+            if self.phase is not Phase.FINISHED:  # The dispatcher may be held up, by a slow flush for one.
                 self.stop(hurry=True)
-                self._finish()
+                self._close()
         if self._failure is not None:
             raise self._failure
 
@@ -156,9 +156,9 @@ class Runner:
         topics = self.stats().values()
         workers = self._workers
         working_times = workers.working_times() if workers else []
-        is_taking_messages = self.phase is Lifecycle.RUNNING and not self.is_stopping()
+        is_taking_messages = self.phase is Phase.RUNNING and not self.is_stopping()
         return AgentHealth(
-            running=self.phase is not Lifecycle.FINISHED,
+            running=self.phase is not Phase.FINISHED,
             connected=is_taking_messages and all(topic.connected for topic in topics),
             busy=len(working_times),
             longest_handler=max(working_times, default=0.0),
@@ -175,16 +175,20 @@ class Runner:
         if any(route.routes_by_name for route in self._handlers.routes):
             directory.require_name()
         self._intake.open(settings.topics)
-        joined = self._join(set(), service.transport.scope(interrupt=self._require_running)) if settings.join else set()
+        joined = (
+            self._join_rosters(set(), service.transport.scope(interrupt=self._require_running))
+            if settings.join
+            else set()
+        )
         invoker = Invoker(self._handlers, settings.failures, service, self._intake, directory, self._loop)
         workers = Workers(settings.workers, self._lock, service, self._intake, invoker, self._loop, self._fail)
-        self._notices.ready(directory.name or directory.author_id, list(self.stats()))
+        self._announcer.ready(directory.name or directory.author_id, list(self.stats()))
         self._workers = workers
-        self.phase = Lifecycle.RUNNING
+        self.phase = Phase.RUNNING
         workers.start()
         if settings.join and settings.topics is ALL_TOPICS:
-            _start_thread("joiner", lambda: self._join_new_topics(joined))
-        _start_thread("dispatcher", lambda: self._supervise(workers, directory))
+            _start_thread("rosters", lambda: self._join_new_rosters(joined))
+        _start_thread("dispatcher", lambda: self._run_dispatcher(workers, directory))
 
     def _require_running(self) -> None:
         self._service.transport.require_open()
@@ -197,19 +201,19 @@ class Runner:
                 self._failure = failure
         self.stop()
 
-    def _finish(self) -> None:
+    def _close(self) -> None:
         try:
             if self._workers:
                 self._workers.abandon()
             self._intake.close(self._hurrying)
         finally:
             with self._lock:
-                self.phase = Lifecycle.FINISHED
+                self.phase = Phase.FINISHED
                 self._changed.notify_all()
 
     # The dispatcher thread
 
-    def _supervise(self, workers: Workers, directory: Directory) -> None:
+    def _run_dispatcher(self, workers: Workers, directory: Directory) -> None:
         try:
             while taken := self._intake.take():
                 self._dispatch(workers, directory, taken)
@@ -219,7 +223,7 @@ class Runner:
         try:
             self._drain(workers)
         finally:
-            self._finish()
+            self._close()
 
     def _dispatch(self, workers: Workers, directory: Directory, taken: list[tuple[Delivery, float]]) -> None:
         taken_at = monotonic()
@@ -242,7 +246,7 @@ class Runner:
         # A HandlerError has been logged already, and run() raises the others soon enough.
         if self._in_background and self._failure is not None and not isinstance(self._failure, HandlerError):
             log.error("the agent is stopping: %s", self._failure)
-        self._notices.draining(len(workers.working_times()), by_signal=self._stopped_by_signal)
+        self._announcer.draining(len(workers.working_times()), by_signal=self._stopped_by_signal)
         timeout = self._settings.drain_timeout
         unfinished = workers.drain(lambda: self._hurrying, None if timeout is None else monotonic() + timeout)
         if unfinished:
@@ -252,19 +256,19 @@ class Runner:
 
     # Memberships
 
-    def _join(self, joined: set[str], scope: Scope) -> set[str]:
+    def _join_rosters(self, joined: set[str], scope: Scope) -> set[str]:
         """Others may name the agent only on topics that are ready, or a task could fall before its first cursor."""
         ready = self._intake.ready_topic_ids()
         if ready != joined:
             self._service.sync_memberships(sorted(ready), scope)
         return ready
 
-    def _join_new_topics(self, joined: set[str]) -> None:
-        scope = Scope(FOREVER, self._require_running, patient=True, grace=FOREVER)
+    def _join_new_rosters(self, joined: set[str]) -> None:
+        scope = Scope(FOREVER, self._require_running, patient=True, ambiguous_grace=FOREVER)
         try:
             with contextlib.suppress(ClosedError):
-                while not self._stops_within(_JOIN_INTERVAL):
-                    joined = self._join(joined, scope)
+                while not self._stops_within(_ROSTER_INTERVAL):
+                    joined = self._join_rosters(joined, scope)
         except ChatError as error:
             self._fail(error)
 

@@ -11,7 +11,7 @@ backlog in one does not hold up the others.
 **Borrowing.** A task may start ahead of its group in a slot that an asker lends (see ``slots``). It must be its
 group's first unfinished task at its depth. Otherwise, while one task paused before a retry, the next would pass it.
 
-**Retries.** A job that failed with one of ``retry_on`` also waits at a ``RetryGate`` after its pause. The gates take
+**Retries.** A job that failed with one of ``retry_on`` also waits at a ``RetryThrottle`` after its pause. These take
 turns with the topics, so hundreds of retries do not hold up a new message.
 
 **Replays.** When a stream ends, another subscriber may take the topic over. So no job starts until the next stream
@@ -30,7 +30,7 @@ from dataclasses import dataclass, field
 from .._subscription import Delivery
 from .arrival import Arrival
 from .job import Job, OrderedJobs
-from .retry_gate import RetryGate
+from .retry_throttle import RetryThrottle
 from .slots import Slot, Slots
 
 
@@ -42,7 +42,7 @@ class TopicJobs:
     awaiting_replay: OrderedDict[Job, None] = field(default_factory=OrderedDict)
     """Those that the latest stream has neither delivered again nor skipped."""
     groups: dict[Hashable, OrderedJobs] = field(default_factory=dict)
-    ready: list[tuple[int, Job]] = field(default_factory=list)
+    startable: list[tuple[int, Job]] = field(default_factory=list)
     """A heap of the first jobs of groups. An entry can go stale, so each is checked when it comes out."""
 
 
@@ -52,12 +52,14 @@ class Schedule:
         self._is_pending = is_pending
         self._numbers = itertools.count()
         self._topics: dict[str, TopicJobs] = {}
-        self._turns: OrderedDict[TopicJobs | RetryGate, None] = OrderedDict()  # Who gets the next free slots.
+        self._turns: OrderedDict[TopicJobs | RetryThrottle, None] = OrderedDict()  # Who gets the next free slots.
         self._borrowers: dict[int, OrderedDict[Job, None]] = {}  # The waiting tasks that may borrow, by depth.
         self._paused: set[Job] = set()
         self._pause_ends: list[tuple[float, int, Job]] = []  # A heap.
-        self._gates: list[RetryGate] = []
-        self._gate_of: dict[Job, RetryGate] = {}  # From a failure with retry_on until the end of the next attempt.
+        self._throttles: list[RetryThrottle] = []
+        self._throttle_of: dict[
+            Job, RetryThrottle
+        ] = {}  # From a failure with retry_on until the end of the next attempt.
         self._skipped: set[Job] = set()  # Running jobs that a new stream has skipped. They get no further attempt.
 
     @property
@@ -65,15 +67,15 @@ class Schedule:
         """Whether ``start`` may find a job, now or when some time has passed."""
         if not self._slots.any_free_or_lent:
             return False
-        has_retries = self._paused or any(gate.has_jobs for gate in self._gates)
+        has_retries = self._paused or any(throttle.has_jobs for throttle in self._throttles)
         return bool((self._turns and self._slots.free) or self._borrowers or has_retries)
 
     def next_due(self, now: float) -> float | None:
-        """Return when a pause ends or a gate opens next. Call this after ``start`` has found nothing at ``now``."""
+        """Return when a pause ends or a throttle opens next. Call this after ``start`` has found nothing at ``now``."""
         if not self.needs_a_thread:  # Whoever frees or lends a slot has a thread look again.
             return None
-        # The jobs at an open gate are waiting for a slot, and no timer will bring one.
-        times = [gate.opens_at for gate in self._gates if gate.has_jobs and gate.opens_at > now]
+        # The jobs at an open throttle are waiting for a slot, and no timer will bring one.
+        times = [throttle.opens_at for throttle in self._throttles if throttle.has_jobs and throttle.opens_at > now]
         if self._pause_ends:
             times.append(self._pause_ends[0][0])
         return min(times, default=None)
@@ -100,10 +102,12 @@ class Schedule:
         self._offer(job)
 
     def _add(self, topic: TopicJobs, arrival: Arrival) -> Job:
-        group = topic.groups.get(arrival.key) or topic.groups.setdefault(arrival.key, OrderedJobs(arrival.key))
+        group = topic.groups.get(arrival.order_key) or topic.groups.setdefault(
+            arrival.order_key, OrderedJobs(arrival.order_key)
+        )
         job = Job(arrival, next(self._numbers), group)
         topic.jobs[job.id] = job
-        group.join(job)
+        group.add(job)
         return job
 
     def _drop_skipped(self, topic: TopicJobs, before: Job | None) -> None:
@@ -129,13 +133,13 @@ class Schedule:
             return
         is_first = job.group.is_first(job)
         may_borrow = job.group.is_first_task(job)
-        if gate := self._gate_of.get(job):
+        if throttle := self._throttle_of.get(job):
             if is_first or may_borrow:
-                gate.enter(job)
+                throttle.add(job)
             return
         if is_first:
             topic = self._topics[job.topic_id]
-            heapq.heappush(topic.ready, (job.number, job))
+            heapq.heappush(topic.startable, (job.number, job))
             self._turns[topic] = None
         if may_borrow:
             assert job.task_depth is not None
@@ -164,33 +168,33 @@ class Schedule:
         self._end_pauses(now)
         if not self._slots.any_free_or_lent:
             return None
-        open_gates = [gate for gate in self._gates if gate.has_jobs and gate.opens_at <= now]
-        return self._start_in_turn(open_gates, now) or self._start_borrower(open_gates, now)
+        open_throttles = [throttle for throttle in self._throttles if throttle.has_jobs and throttle.opens_at <= now]
+        return self._start_in_turn(open_throttles, now) or self._start_borrower(open_throttles, now)
 
-    def _start_in_turn(self, open_gates: list[RetryGate], now: float) -> Job | None:
-        for gate in open_gates:
-            self._turns[gate] = None  # A gate that is listed already keeps its position.
+    def _start_in_turn(self, open_throttles: list[RetryThrottle], now: float) -> Job | None:
+        for throttle in open_throttles:
+            self._turns[throttle] = None  # A throttle that is listed already keeps its position.
         while self._slots.free and self._turns:
             source, _ = self._turns.popitem(last=False)
             if isinstance(source, TopicJobs):
                 job = self._start_oldest(source)
             else:
-                job = self._start_retry(source, now) if source in open_gates else None
+                job = self._start_retry(source, now) if source in open_throttles else None
             if job:
                 return job
         return None
 
     def _start_oldest(self, topic: TopicJobs) -> Job | None:
-        _, job = heapq.heappop(topic.ready)
-        if topic.ready:
+        _, job = heapq.heappop(topic.startable)
+        if topic.startable:
             self._turns[topic] = None
         # A job that cannot start is offered again when its group's running job ends, or when it is replayed.
-        is_stale = not self._is_waiting(job) or job in self._gate_of
+        is_stale = not self._is_waiting(job) or job in self._throttle_of
         if is_stale or not self._slots.has_free_slot_for(job) or not self._is_pending(job.delivery):
             return None
         return self._begin(job, [])
 
-    def _start_borrower(self, open_gates: list[RetryGate], now: float) -> Job | None:
+    def _start_borrower(self, open_throttles: list[RetryThrottle], now: float) -> Job | None:
         if self._borrowers:
             least_depth = self._slots.least_depth_to_borrow()
             # The deepest tasks go first, since the others may be waiting for them.
@@ -199,24 +203,24 @@ class Schedule:
                     slot = self._slots.slot_to_borrow(task)
                     if slot is not None and self._is_pending(task.delivery):
                         return self._begin(task, slot)
-        for gate in open_gates:
-            if job := self._start_retry(gate, now):
+        for throttle in open_throttles:
+            if job := self._start_retry(throttle, now):
                 return job
         return None
 
-    def _start_retry(self, gate: RetryGate, now: float) -> Job | None:
-        """A job passes the gate only as it starts. If jobs passed while all slots were taken, they would pile up."""
-        while found := self._find_retry(gate):
+    def _start_retry(self, throttle: RetryThrottle, now: float) -> Job | None:
+        """A job gets through only as it starts. If jobs passed while all slots were taken, they would pile up."""
+        while found := self._find_retry(throttle):
             job, slot = found
             if self._is_pending(job.delivery):
-                gate.let_through(job, now)
+                throttle.let_through(job, now)
                 return self._begin(job, slot)
-            gate.leave(job)  # Its stream has ended. The replay brings it back.
+            throttle.remove(job)  # Its stream has ended. The replay brings it back.
         return None
 
-    def _find_retry(self, gate: RetryGate) -> tuple[Job, Slot] | None:
+    def _find_retry(self, throttle: RetryThrottle) -> tuple[Job, Slot] | None:
         least_depth = self._slots.least_depth_to_borrow()
-        for job in gate.candidates():
+        for job in throttle.candidates():
             if self._slots.has_free_slot_for(job):
                 return job, []
             may_borrow = job.task_depth is not None and job.task_depth >= least_depth
@@ -233,22 +237,22 @@ class Schedule:
 
     def finish(self, job: Job) -> None:
         self._slots.vacate(job)
-        if gate := self._gate_of.get(job):
-            gate.note_success()
+        if throttle := self._throttle_of.get(job):
+            throttle.retry_succeeded()
         self._remove(job)
 
-    def postpone(self, job: Job, until: float, gate: RetryGate | None = None) -> None:
-        """Free the job's slot, and try it again after a pause and then the gate. It keeps its position in its group."""
+    def postpone(self, job: Job, until: float, throttle: RetryThrottle | None = None) -> None:
+        """Free the job's slot, and try it again after a pause and then the throttle."""
         self._slots.vacate(job)
-        if passed_gate := self._gate_of.pop(job, None):
-            passed_gate.note_failure()
+        if passed_throttle := self._throttle_of.pop(job, None):
+            passed_throttle.retry_failed()
         if job in self._skipped:
             self._remove(job)
             return
-        if gate:
-            self._gate_of[job] = gate
-            if gate not in self._gates:
-                self._gates.append(gate)
+        if throttle:
+            self._throttle_of[job] = throttle
+            if throttle not in self._throttles:
+                self._throttles.append(throttle)
         self._paused.add(job)
         heapq.heappush(self._pause_ends, (until, job.number, job))
         self._offer_front(job.group)  # If the job had borrowed, the first of its group may have waited for it to end.
@@ -259,10 +263,10 @@ class Schedule:
         topic.awaiting_replay.pop(job, None)
         self._skipped.discard(job)
         self._withdraw_borrower(job)
-        if gate := self._gate_of.pop(job, None):
-            gate.leave(job)
-        job.group.leave(job)
+        if throttle := self._throttle_of.pop(job, None):
+            throttle.remove(job)
+        job.group.remove(job)
         if job.group:
             self._offer_front(job.group)
         else:
-            topic.groups.pop(job.group.key, None)
+            topic.groups.pop(job.group.order_key, None)

@@ -23,7 +23,7 @@ _CHECK_INTERVAL = 0.75
 
 
 class WaitingAsk:
-    """One call of ``ask``. It is the ``Pause`` of that call's ``Waiter``."""
+    """One call of ``ask``. It is the ``PollTimer`` of that call's ``Waiter``."""
 
     def __init__(
         self,
@@ -46,9 +46,6 @@ class WaitingAsk:
         """Call this with the agent's lock held. If the ask is polling just now, it will poll once more."""
         self._should_poll = True
         self._woken.notify()
-
-    def move_deadline(self, deadline: float) -> None:
-        self.deadline = deadline
 
     def wait_for_poll(self, poll_at: float) -> None:
         with self._woken:

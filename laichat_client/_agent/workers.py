@@ -18,7 +18,7 @@ import threading
 from collections.abc import Callable, Iterator
 
 from .._calls.attempt import Attempt
-from .._calls.replies import Pause
+from .._calls.replies import PollTimer
 from .._calls.service import Service
 from .._process.clock import monotonic
 from .._process.event_loop import HandlerLoop
@@ -64,7 +64,7 @@ class Workers:
         self._asks = WaitingAsks()
         self._has_work = Condition(lock)
         self._changed = Condition(lock)  # A job has ended, or has begun to wait in ask().
-        self._at_work: dict[Attempt, Job] = {}
+        self._running: dict[Attempt, Job] = {}
         self._threads = 0
         self._marks_lost = 0
 
@@ -79,7 +79,7 @@ class Workers:
             for arrival in arrivals:
                 self._schedule.admit(arrival)
                 self._asks.wake_for(arrival.delivery.message)
-            self._call_spare_thread()
+            self._wake_idle_thread()
 
     def pass_over(self, delivery: Delivery) -> None:
         """Mark a message that needs no job."""
@@ -89,9 +89,9 @@ class Workers:
 
     def working_times(self) -> list[float]:
         with self._lock:
-            return [attempt.working_time() for attempt in self._at_work]
+            return [attempt.working_time() for attempt in self._running]
 
-    def notice_stop(self) -> None:
+    def wake_all_threads(self) -> None:
         """Wake every thread that waits, once the intake has stopped. Safe in a signal handler."""
         with self._lock:
             self._has_work.notify_all()
@@ -101,14 +101,14 @@ class Workers:
     def drain(self, give_up: Callable[[], bool], deadline: float | None) -> int:
         """Wait for the handlers at work, and return how many started jobs will be delivered again."""
         with self._lock:
-            self._changed.wait_until(lambda: not self._at_work or give_up(), deadline)
-            return len(self._at_work) + self._marks_lost
+            self._changed.wait_until(lambda: not self._running or give_up(), deadline)
+            return len(self._running) + self._marks_lost
 
     def abandon(self) -> None:
         """Cancel the async handlers, and give them a moment to clean up."""
         cancelled = self._invoker.cancel_async_handlers()
         with self._lock:
-            self._changed.wait_until(lambda: cancelled.isdisjoint(self._at_work), monotonic() + _CANCEL_GRACE)
+            self._changed.wait_until(lambda: cancelled.isdisjoint(self._running), monotonic() + _CANCEL_GRACE)
 
     # For a handler's calls
 
@@ -119,9 +119,9 @@ class Workers:
         return self._loop.is_current()
 
     @contextlib.contextmanager
-    def asking(self, attempt: Attempt, deadline: float, interrupt: Interrupt) -> Iterator[Pause | None]:
+    def asking(self, attempt: Attempt, deadline: float, interrupt: Interrupt) -> Iterator[PollTimer | None]:
         with self._lock:
-            job = self._at_work.get(attempt)
+            job = self._running.get(attempt)
         if job is None:  # The call has outlived its handler, and has no slot to lend.
             yield None
             return
@@ -142,9 +142,9 @@ class Workers:
     def _lend(self, attempt: Attempt, job: Job, ask: WaitingAsk) -> None:
         with self._lock:
             self._asks.register(ask)
-            if attempt in self._at_work:
+            if attempt in self._running:
                 self._slots.lend(job, ask)
-                self._call_spare_thread()
+                self._wake_idle_thread()
                 # This job may itself have borrowed. Its lender may be waiting in _reclaim, and can go on now.
                 self._changed.notify_all()
 
@@ -163,18 +163,18 @@ class Workers:
             finally:
                 self._asks.unregister(ask)
                 self._slots.resume(job, ask)
-                self._call_spare_thread()  # If the job has other asks in progress, its slot is lent again.
+                self._wake_idle_thread()  # If the job has other asks in progress, its slot is lent again.
 
     # The threads
 
-    def _call_spare_thread(self) -> None:
+    def _wake_idle_thread(self) -> None:
         """Wake or start a thread that has no job. Call this after each change that may let a job start.
 
         That thread starts the next job and calls another in turn, or else sleeps until the next retry is due.
         """
         if not self._schedule.needs_a_thread or self._intake.is_stopped():
             return
-        if self._threads > len(self._at_work):
+        if self._threads > len(self._running):
             self._has_work.notify()
             return
         try:
@@ -183,10 +183,10 @@ class Workers:
             log.warning("could not start worker thread number %d, so a message may wait: %s", self._threads + 1, error)
 
     def _start_thread(self) -> None:
-        threading.Thread(target=self._serve, name=f"laichat-worker-{self._threads}", daemon=True).start()
+        threading.Thread(target=self._run_jobs, name=f"laichat-worker-{self._threads}", daemon=True).start()
         self._threads += 1
 
-    def _serve(self) -> None:
+    def _run_jobs(self) -> None:
         with self._lock:
             work = self._next_job()
         while work:
@@ -204,7 +204,7 @@ class Workers:
             mark_is_lost = outcome.retry_in is None and not self._intake.mark(job.delivery)
             with self._lock:
                 self._marks_lost += mark_is_lost
-                self._record_outcome(job, attempt, outcome)
+                self._apply_outcome(job, attempt, outcome)
                 work = self._next_job()
 
     def _next_job(self) -> tuple[Job, Attempt] | None:
@@ -214,20 +214,20 @@ class Workers:
             if job := self._schedule.start(now):
                 default_step = "reply" if job.record.last_error is None else "error"
                 attempt = Attempt(self._service, self, default_step)
-                self._at_work[attempt] = job
-                self._call_spare_thread()  # This thread may have been the spare one, and have watched the retries.
+                self._running[attempt] = job
+                self._wake_idle_thread()  # This thread may have been the spare one, and have watched the retries.
                 return job, attempt
             next_due = self._schedule.next_due(now)
             self._has_work.wait(None if next_due is None else next_due - monotonic())
         return None
 
-    def _record_outcome(self, job: Job, attempt: Attempt, outcome: Outcome) -> None:
-        del self._at_work[attempt]
+    def _apply_outcome(self, job: Job, attempt: Attempt, outcome: Outcome) -> None:
+        del self._running[attempt]
         attempt.end()
         self.failed += outcome.failed
         if outcome.retry_in is None:
             self.processed += 1
             self._schedule.finish(job)
         else:
-            self._schedule.postpone(job, monotonic() + outcome.retry_in, outcome.gate)
+            self._schedule.postpone(job, monotonic() + outcome.retry_in, outcome.throttle)
         self._changed.notify_all()

@@ -13,7 +13,7 @@ from .._transport.scope import Scope, sleep_until
 from ..errors import NotFoundError
 from ..models import AuthorType, Message
 from . import posting
-from .attempt import REPLY_SPARE, Attempt
+from .attempt import REPLY_STOP_GRACE, Attempt
 from .keys import task_step
 from .outage_meter import OutageMeter
 from .replies import Waiter, When, next_poll_at
@@ -67,9 +67,9 @@ def ask(
     """Post the tasks, and return their answers in the same order."""
     posted = _post(service, message, tasks, scope)
     deadline = monotonic() + timeout
-    waiting = attempt.host.asking(attempt, deadline, scope.check) if attempt else contextlib.nullcontext()
-    with waiting as pause:
-        answers = Waiter(service, scope, deadline, OutageMeter(service.transport)).wait_for_all(posted, when, pause)
+    waiting = attempt.agent.asking(attempt, deadline, scope.check) if attempt else contextlib.nullcontext()
+    with waiting as timer:
+        answers = Waiter(service, scope, deadline, OutageMeter(service.transport)).wait_for_all(posted, when, timer)
     silent = [task.name for task, answer in zip(tasks, answers, strict=True) if answer is None]
     if silent:
         log.warning(
@@ -97,7 +97,7 @@ def _post(service: Service, message: Message, tasks: list[Task], scope: Scope) -
     posted = []
     for task in tasks:
         scope.check()  # An agent that is stopping could not wait for the answer.
-        post_scope = _renewed(service, scope)._replace(spare=REPLY_SPARE)
+        post_scope = _renewed(service, scope)._replace(stop_grace=REPLY_STOP_GRACE)
         posted.append(
             posting.post_task(service, message, task.text, task.step, task.target_uuid, parent_id, post_scope)
         )

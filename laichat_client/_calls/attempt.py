@@ -14,18 +14,18 @@ from .._process.clock import monotonic
 from .._transport.scope import FOREVER, Interrupt, Scope
 from .._transport.status import AMBIGUOUS_GRACE
 from ..errors import ChatError, ClosedError
-from .replies import Pause
+from .replies import PollTimer
 from .service import Service
 
 log = logging.getLogger("laichat_client.agent")
 
-REPLY_SPARE = 0.25
+REPLY_STOP_GRACE = 0.25
 """Seconds for which a stop lets a delivery's post retry. Its text may have cost a model call."""
 
 _current: ContextVar[Attempt | None] = ContextVar("laichat_attempt", default=None)
 
 
-class Host(Protocol):
+class RunningAgent(Protocol):
     """What an attempt needs of the agent that runs it."""
 
     def is_stopping(self) -> bool: ...
@@ -33,12 +33,14 @@ class Host(Protocol):
     def is_on_handlers_loop(self) -> bool:
         """Whether the caller is running on the event loop of the async handlers."""
 
-    def asking(self, attempt: Attempt, deadline: float, interrupt: Interrupt) -> AbstractContextManager[Pause | None]:
+    def asking(
+        self, attempt: Attempt, deadline: float, interrupt: Interrupt
+    ) -> AbstractContextManager[PollTimer | None]:
         """Lend the attempt's slot while it waits for answers, and give it a way to wait for the next poll."""
 
 
-class _NoHost:
-    """The host in a child that a handler has forked. The agent, its stop and its workers stay in the parent."""
+class _NoAgent:
+    """The agent in a child that a handler has forked. The agent, its stop and its workers stay in the parent."""
 
     def is_stopping(self) -> bool:
         return False
@@ -46,21 +48,23 @@ class _NoHost:
     def is_on_handlers_loop(self) -> bool:
         return False
 
-    def asking(self, attempt: Attempt, deadline: float, interrupt: Interrupt) -> AbstractContextManager[Pause | None]:
+    def asking(
+        self, attempt: Attempt, deadline: float, interrupt: Interrupt
+    ) -> AbstractContextManager[PollTimer | None]:
         return contextlib.nullcontext()
 
 
 class Attempt:
     """The handler's thread, and any threads and tasks that it starts, may use it."""
 
-    def __init__(self, service: Service, host: Host, default_step: str) -> None:
+    def __init__(self, service: Service, agent: RunningAgent, default_step: str) -> None:
         self.default_step = default_step
         self.is_void = False
         """A stop has ended one of its waits, so whatever the handler does next does not count."""
         self.is_over = False
         self.gave_up_on: ChatError | None = None
         """The last error that a call raised after waiting for it to pass. It gets no second grace."""
-        self._host = host
+        self._agent = agent
         self._service = service
         self._pid = os.getpid()
         self._single_reply_to: str | None = None
@@ -74,8 +78,8 @@ class Attempt:
         return self._pid != os.getpid()
 
     @property
-    def host(self) -> Host:
-        return _NoHost() if self.is_in_forked_child else self._host
+    def agent(self) -> RunningAgent:
+        return _NoAgent() if self.is_in_forked_child else self._agent
 
     def enter(self) -> None:
         """Let the client's calls in this context find the attempt."""
@@ -101,7 +105,7 @@ class Attempt:
         return (self._calling_since if self._calls else monotonic()) - self._began
 
     def require_running(self) -> None:
-        if self.host.is_stopping():
+        if self.agent.is_stopping():
             raise stopping()
 
     @contextlib.contextmanager
@@ -115,7 +119,7 @@ class Attempt:
         try:
             yield
         except ChatError as error:
-            if isinstance(error, ClosedError) and self.host.is_stopping():
+            if isinstance(error, ClosedError) and self.agent.is_stopping():
                 self.void()
             if patient:
                 self.gave_up_on = error
@@ -140,7 +144,7 @@ class Attempt:
                 "after a restart, that reply would be taken for the answer. To say what is going on, use d.progress()"
             )
 
-    def note_reply(self, parent_id: str, reply_id: str) -> None:
+    def count_reply(self, parent_id: str, reply_id: str) -> None:
         """Warn of a second reply. It is not refused, since it is probably the answer that was paid for."""
         if parent_id != self._single_reply_to or reply_id in self._reply_ids:
             return
@@ -159,14 +163,14 @@ def open_scope(
     attempt: Attempt | None,
     timeout: float | None,
     *,
-    spare: float = 0.0,
+    stop_grace: float = 0.0,
     cancellation: Interrupt | None = None,
 ) -> Iterator[Scope]:
     """Build the scope of a call that a handler may make. There, it waits out outages unless it has a timeout."""
     deadline = service.transport.deadline(timeout)
     # No stop can reach a forked child, so its calls must not wait without limit.
     if attempt is None or attempt.is_in_forked_child:
-        yield Scope(deadline, cancellation, spare=spare)
+        yield Scope(deadline, cancellation, stop_grace=stop_grace)
         return
 
     def interrupt() -> None:
@@ -175,12 +179,12 @@ def open_scope(
         attempt.require_running()
 
     # Waiting on the event loop would hold up every async handler for the whole outage.
-    patient = timeout is None and not attempt.host.is_on_handlers_loop()
+    patient = timeout is None and not attempt.agent.is_on_handlers_loop()
     with attempt.calling(patient):
         if patient:
-            yield Scope(FOREVER, interrupt, patient=True, grace=AMBIGUOUS_GRACE, spare=spare)
+            yield Scope(FOREVER, interrupt, patient=True, ambiguous_grace=AMBIGUOUS_GRACE, stop_grace=stop_grace)
         else:
-            yield Scope(deadline, interrupt, spare=spare)
+            yield Scope(deadline, interrupt, stop_grace=stop_grace)
 
 
 def stopping() -> ClosedError:

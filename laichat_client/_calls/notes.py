@@ -27,7 +27,7 @@ def post(service: Service, message: Message, text: str, number: int, cancellatio
     """Post a message's note with this number, unless an earlier run of its handler has."""
     if monotonic() < _paused_until.get(service, 0.0):
         return
-    scope = Scope(monotonic() + _TIMEOUT, cancellation, spare=_TIMEOUT)
+    scope = Scope(monotonic() + _TIMEOUT, cancellation, stop_grace=_TIMEOUT)
     try:
         parent_id = posting.parent_for_reply(service, message, 1, scope)
         service.post(Post(message.topic_id, _content(text), keys.note_key(message.id, number), parent_id), scope)

@@ -37,7 +37,7 @@ class OutageMeter:
         transport.require_open()
         began = monotonic()
         try:
-            response = transport.attempt(method, request, scope.end_of_try(transport.timeout), scope.interrupt)
+            response = transport.call_once(method, request, scope.end_of_try(transport.timeout), scope.interrupt)
         except ChatError as error:
             if classify(error) is ErrorKind.PERMANENT:
                 raise
@@ -45,10 +45,10 @@ class OutageMeter:
             self._answered_at = monotonic()
             return response
         response = transport.call(method, request, scope)
-        self._note_outage(began, monotonic())
+        self._add_outage(began, monotonic())
         return response
 
-    def _note_outage(self, noticed_at: float, ended_at: float) -> None:
+    def _add_outage(self, noticed_at: float, ended_at: float) -> None:
         self._time_lost += ended_at - noticed_at
         # The other agent is probably in a pause between its tries to reconnect. Such pauses double, so this one can be
         # twice as long as the outage, which may have begun right after our last good call.

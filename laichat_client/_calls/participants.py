@@ -13,7 +13,7 @@ _BATCH_SIZE = 100
 
 
 def look_up(
-    ids: list[str], ask: Callable[[list[str]], dict[str, pb.Participant]], own_id: Callable[[], str]
+    ids: list[str], fetch: Callable[[list[str]], dict[str, pb.Participant]], own_id: Callable[[], str]
 ) -> dict[str, Participant]:
     """Return the participants that exist, in the order of ``ids``."""
     found: dict[str, pb.Participant] = {}
@@ -24,12 +24,12 @@ def look_up(
     while pending:
         batch = pending[-size:]
         try:
-            answer = ask(batch)
+            answer = fetch(batch)
             if len(batch) > whole_up_to and not answer.keys() >= set(batch):
                 # The missing ids are either unknown or cut off. To find out, ask again with a known id last.
                 known = next((author_id for author_id in batch if author_id in answer), None) or own_id()
                 others = [author_id for author_id in batch if author_id != known]
-                if known not in ask([*others[: len(batch) - 1], known]):
+                if known not in fetch([*others[: len(batch) - 1], known]):
                     size = len(batch) // 2
                     continue
         except (InvalidArgumentError, MessageTooLargeError):

@@ -23,14 +23,14 @@ _POLL_INTERVAL = 1.0
 _SHORTEST_POLL = 2.0
 
 
-class Pause(Protocol):
+class PollTimer(Protocol):
     """How to wait between polls, for a caller that can do better than to sleep. An agent has its stream."""
+
+    deadline: float
+    """When the wait ends. The waiter moves it when an outage has extended the wait."""
 
     def wait_for_poll(self, poll_at: float) -> None:
         """Return when a poll is worth making, and by the deadline. ``poll_at`` is when a sleeper would poll."""
-
-    def move_deadline(self, deadline: float) -> None:
-        """Learn that an outage has extended the wait."""
 
 
 def check_when(when: When) -> None:
@@ -63,7 +63,9 @@ class Waiter:
         question = self._service.message(message, self._poll_scope)
         return self.wait_for_all([question], when)[0]
 
-    def wait_for_all(self, questions: list[Message], when: When, pause: Pause | None = None) -> list[Message | None]:
+    def wait_for_all(
+        self, questions: list[Message], when: When, timer: PollTimer | None = None
+    ) -> list[Message | None]:
         """Return the answers in the order of the questions. ``None`` is never the result of a failed poll."""
         service = self._service
         topic_id = questions[0].topic_id
@@ -91,11 +93,11 @@ class Waiter:
                     answers[unanswered.pop(question.id).id] = reply
                     if not unanswered:
                         break
-            if pause:
-                pause.move_deadline(self._deadline)
+            if timer:
+                timer.deadline = self._deadline
             if polled_at >= self._deadline or not unanswered:
                 return [answers.get(question.id) for question in questions]
-            wait = pause.wait_for_poll if pause else self._sleep
+            wait = timer.wait_for_poll if timer else self._sleep
             wait(min(next_poll_at(self._began), self._deadline))
 
     def _fetch_page(self, request: pb.HistoryRequest) -> pb.RawHistoryResponse:
@@ -106,7 +108,7 @@ class Waiter:
         if self._scope.deadline == FOREVER:
             return self._scope
         deadline = max(self._deadline, monotonic() + _SHORTEST_POLL)
-        return Scope(deadline, self._scope.interrupt, patient=True, grace=FOREVER)
+        return Scope(deadline, self._scope.interrupt, patient=True, ambiguous_grace=FOREVER)
 
     def _passes(self, reply: Message, when: When) -> bool:
         if when is None:

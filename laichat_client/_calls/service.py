@@ -182,12 +182,12 @@ class Service:
             raise _not_found(error, "participant", author_id) from None
 
     def participants(self, ids: list[str], scope: Scope) -> dict[str, Participant]:
-        def ask(batch: list[str]) -> dict[str, pb.Participant]:
+        def fetch(batch: list[str]) -> dict[str, pb.Participant]:
             request = pb.BatchGetParticipantsRequest(author_ids=batch)
             response = self.transport.call(rpc.BatchGetParticipants, request, scope)
             return {found.author_id: found for found in response.participants}
 
-        return participants.look_up(ids, ask, lambda: self.own_participant(scope).author_id)
+        return participants.look_up(ids, fetch, lambda: self.own_participant(scope).author_id)
 
     def roster(self, topic_id: str, scope: Scope) -> list[Participant]:
         request = pb.ListTopicParticipantsRequest(topic_id=topic_id)

@@ -12,7 +12,7 @@ from .._transport import settings
 from .._transport.auth import Bearer, FileToken
 from ..errors import ChatError, TokenError, UnavailableError
 from .arguments import parse
-from .terminal import exit_on_sigterm, note, prepare_streams
+from .terminal import exit_on_sigterm, prepare_streams, tell_user
 
 _SHORTEST_SECRET = 6  # Anything shorter would be found inside ordinary words.
 
@@ -42,7 +42,7 @@ def _run(argv: Sequence[str]) -> int:
         raise  # The reader has seen enough, which is no failure to report.
     except (ChatError, ValueError, OSError) as error:
         hint = "; try laichat doctor" if isinstance(error, UnavailableError) else ""
-        note(_without_tokens(str(error), options) + hint)
+        tell_user(_without_tokens(str(error), options) + hint)
         return 1
     return 0
 

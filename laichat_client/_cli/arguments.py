@@ -9,7 +9,7 @@ from typing import NoReturn
 
 from .. import __version__
 from . import commands, doctor, sandbox
-from .terminal import note, write
+from .terminal import tell_user, write
 from .times import EXAMPLES, parse_time
 from .verify import verify
 
@@ -23,7 +23,7 @@ class _Parser(argparse.ArgumentParser):
         message = re.sub(
             r"(?s)(invalid choice|invalid float value|explicit argument).*?( \(choose from .*)?$", r"\1\2", message
         )
-        note(f"{message} (see {self.prog} --help)")
+        tell_user(f"{message} (see {self.prog} --help)")
         self.exit(2)
 
     def print_help(self, file: object = None) -> None:

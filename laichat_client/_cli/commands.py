@@ -13,12 +13,12 @@ from .._arguments import NOT_GIVEN
 from .._client import Client, service_of
 from .._transport.auth import FileToken
 from .._transport.connection import MAX_MESSAGE_BYTES
+from .._transport.sanitize import printable
 from .._transport.status import ErrorKind, classify
-from .._transport.text import printable
 from ..errors import ChatError, RpcError
 from ..models import Message, Topic
 from . import transcript
-from .terminal import StatusLine, local_time, note, write, write_json, write_table
+from .terminal import StatusLine, local_time, tell_user, write, write_json, write_table
 
 _DEFAULT_LIMIT = 20
 _POLL_INTERVAL = 0.5
@@ -103,7 +103,7 @@ def tail(options: Namespace) -> None:
         policy = service_of(client).transport.retry_policy()
         failing = False
         if sys.stderr.isatty():
-            note(f"following {options.topic}; Ctrl-C ends it")
+            tell_user(f"following {options.topic}; Ctrl-C ends it")
         while True:
             time.sleep(_POLL_INTERVAL)
             try:
@@ -112,12 +112,12 @@ def tail(options: Namespace) -> None:
                 if not policy.should_retry(error, time.monotonic()):
                     raise
                 if not failing:
-                    note(f"still trying after: {error}")
+                    tell_user(f"still trying after: {error}")
                 failing = True
             else:
                 policy.token_accepted()
                 if failing:
-                    note("connected again")
+                    tell_user("connected again")
                 failing = False
 
 
@@ -155,7 +155,7 @@ def post(options: Namespace) -> None:
             key = shlex.quote(error.idempotency_key or "")
             raise ChatError(f"{error}; it may have been posted, so repeat it with --key {key}") from None
     if result.duplicated and result.message.content.strip() != content.strip():
-        note("this key was used for another text, so nothing was posted")
+        tell_user("this key was used for another text, so nothing was posted")
     if "json" in options:
         write_json([result.message.to_dict()])
     else:

@@ -15,8 +15,8 @@ from argparse import Namespace
 from collections.abc import Iterator
 
 from .._client import Client, service_of
+from .._transport.sanitize import printable
 from .._transport.status import failed_to_connect
-from .._transport.text import printable
 from .._transport.tls import Tls, is_fatal_tls_error, tls_hint
 from ..errors import ChatError, DeadlineExceededError, NotFoundError, RpcError, UnavailableError, UnimplementedError
 from ..models import Participant

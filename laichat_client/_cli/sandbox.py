@@ -12,12 +12,12 @@ from collections.abc import Callable, Iterator
 
 from .. import _arguments as checks
 from .._client import Client
-from .._transport.text import printable, trimmed
+from .._transport.sanitize import printable, trimmed
 from ..errors import ChatError, ClosedError
 from ..models import Message, Topic
 from .commands import find_message
 from .sandbox_server import SandboxServer
-from .terminal import exit_on_sigterm, note, understands_escapes, write
+from .terminal import exit_on_sigterm, tell_user, understands_escapes, write
 from .transcript import LiveTranscript, Transcript
 
 _POLL_INTERVAL = 0.1
@@ -110,7 +110,7 @@ class _Keyboard:
                 try:
                     self._obey(line)
                 except (ChatError, ValueError) as error:
-                    note(str(error))
+                    tell_user(str(error))
 
     def _obey(self, line: str) -> None:
         command, rest = _first_word(line)
@@ -134,7 +134,7 @@ class _Keyboard:
         if not re.fullmatch(r"[\w-]+", slug):
             raise ValueError(f"the topics are {', '.join(self._topics)}; a new one needs a slug of one word")
         self._topics[slug] = self._server.add_topic(slug)
-        note(f"created the topic {slug}")  # The slug may be a typing mistake.
+        tell_user(f"created the topic {slug}")  # The slug may be a typing mistake.
         return self._topics[slug]
 
 

@@ -15,7 +15,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime
 from typing import NoReturn, TextIO
 
-from .._transport.text import printable
+from .._transport.sanitize import printable
 
 BOLD = "1"
 DIM = "2"
@@ -107,7 +107,7 @@ def _json_line(fields: Mapping[str, object]) -> str:
     return line.translate({ord(control): f"\\u{ord(control):04x}" for control in controls})
 
 
-def note(text: str) -> None:
+def tell_user(text: str) -> None:
     _send(sys.stderr, f"laichat: {printable(text)}\n")
 
 

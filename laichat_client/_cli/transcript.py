@@ -8,7 +8,7 @@ from itertools import islice
 
 from .._calls.following import Follower
 from .._client import Client
-from .._transport.text import printable
+from .._transport.sanitize import printable
 from ..errors import NotFoundError, PermissionDeniedError, UnimplementedError
 from ..models import AuthorType, Message
 from .terminal import BOLD, CYAN, DIM, local_time, paint, uses_colour, write, write_json

@@ -154,7 +154,7 @@ def remove_connection(connection: Closable) -> None:
 
 
 def add_stream_owner(owner: StreamOwner) -> None:
-    """Have a subscription paused around each fork, and list it in ``running()``."""
+    """Have a subscription paused around each fork, and list it in ``stream_owners()``."""
     _stream_owners[owner] = os.getpid()
 
 
@@ -162,13 +162,13 @@ def remove_stream_owner(owner: StreamOwner) -> None:
     _stream_owners.pop(owner, None)
 
 
-def running() -> list[StreamOwner]:
+def stream_owners() -> list[StreamOwner]:
     """Return this process's subscriptions."""
     return [owner for owner, pid in _stream_owners.copy().items() if pid == os.getpid()]
 
 
 def is_under_way() -> bool:
-    """Whether a fork has begun. If so, every subscription that is in ``running()`` now will be resumed after it."""
+    """Whether a fork has begun. If so, every subscription in ``stream_owners()`` now will be resumed after it."""
     current = _forks.get("current")
     return current is not None and not current.is_over
 
@@ -180,7 +180,7 @@ def _wait_until(done: Callable[[], object]) -> None:
 
 
 def _pause_streams() -> None:
-    owners = running()
+    owners = stream_owners()
     deadline = monotonic() + _LONGEST_STEP
     # Two loops, so that all the last ACKs travel side by side.
     for owner in owners:
@@ -224,7 +224,7 @@ def _after_in_parent() -> None:
     current = _forks.get("current")
     if current is not None and current.thread == threading.get_ident():
         current.is_over = True  # First, or a subscription that begins after the listing would wait for ever.
-        for owner in running():
+        for owner in stream_owners():
             owner.resume_after_fork()
         _forks.clear()
 

@@ -14,8 +14,8 @@ from typing import ParamSpec, TypeAlias, TypeVar
 
 from .._arguments import FilePath
 from ..errors import TokenError
+from .sanitize import unquoted
 from .secret import Secret
-from .text import unquoted
 
 TokenProvider: TypeAlias = Callable[[], str]
 """Any function that returns the current token. It is called before every attempt, from any thread."""
@@ -154,12 +154,12 @@ class Authenticator(Secret):
         """Return the current token. Work that a fork causes reuses the latest, or a provider that forks would loop."""
         bearer = self._latest
         if bearer is None or (self.can_rotate and not reuse):
-            bearer = self._ask()
+            bearer = self._call_provider()
             self._latest = bearer
         return bearer
 
     @hide_locals
-    def _ask(self) -> Bearer:
+    def _call_provider(self) -> Bearer:
         if type(self._provider) is FileToken:  # Its errors are ours, and quote no token.
             return Bearer(self._provider())
         try:

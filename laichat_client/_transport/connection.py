@@ -71,9 +71,6 @@ class Endpoint:
     has_answered: bool = False
     """Whether any call or stream has had an answer, which shows that the address and the TLS settings are right."""
 
-    def record_answer(self) -> None:
-        self.has_answered = True
-
 
 class Connection:
     """A channel with a connection of its own. It dials at the first call; any thread may use or close it.
@@ -121,7 +118,7 @@ class Connection:
             failure = self._translate(error, bearer, deadline)
         else:
             if response is not None:
-                self._endpoint.record_answer()
+                self._endpoint.has_answered = True
                 return response
             failure = UnavailableError(_CLOSED_HERE)  # gRPC returns None when closing races the reply.
         raise failure
@@ -137,7 +134,7 @@ class Connection:
             stub: Any = self._channel.unary_stream(rpc.Subscribe.path, pb.SubscribeRequest.SerializeToString)
             frames = stub(pb.SubscribeRequest(topic_id=topic_id), metadata=bearer.metadata)
             for first in itertools.islice(frames, 1):
-                self._endpoint.record_answer()
+                self._endpoint.has_answered = True
                 yield first
             for frame in frames:  # noqa: UP028 - `yield from` would close a wrapped stream before it is read out.
                 yield frame

@@ -26,9 +26,9 @@ class Scope(NamedTuple):
     interrupt: Interrupt | None = None
     patient: bool = False
     """Whether to wait as a subscription does. Token errors are then retried too."""
-    grace: float = 0.0
+    ambiguous_grace: float = 0.0
     """For how many seconds to retry an ambiguous error, although other calls work."""
-    spare: float = 0.0
+    stop_grace: float = 0.0
     """For how many seconds to go on after a stop. With any, the first try is never cut short."""
     reuse_token: bool = False
     """Whether a fork caused the call. Asking for a new token then could fork again."""

@@ -13,7 +13,7 @@ from .._arguments import FilePath, seconds
 from ..errors import ConfigError
 from .auth import Authenticator, FileToken, TokenProvider
 from .connection import Endpoint
-from .text import unquoted
+from .sanitize import unquoted
 from .tls import Tls
 
 _HOST_AND_PORT = r"(?i)(?:(https?|grpcs?)://)?(\w[\w.-]*|\[[0-9a-f:.]+(?:%\w+)?\])(?::([0-9]{1,5}))?/?"

@@ -48,17 +48,17 @@ class Transport:
         """Call until it succeeds, fails for good or is ended by its scope. Every call is safe to repeat."""
         self.require_open()
         deadline = scope.end_of_try(self.timeout)
-        interrupt = None if scope.spare else scope.interrupt
+        interrupt = None if scope.stop_grace else scope.interrupt
         # The first try is made here, because entering tenacity costs a tenth of a whole call.
         try:
-            return self.attempt(method, request, deadline, interrupt, scope.reuse_token)
+            return self.call_once(method, request, deadline, interrupt, scope.reuse_token)
         except ChatError as error:
             if classify(error) is ErrorKind.PERMANENT:
                 raise
             first_error = error
         return _Retries(self, method, request, scope, first_error).run()
 
-    def attempt(
+    def call_once(
         self,
         method: rpc.Method[rpc.Request, rpc.Response],
         request: rpc.Request,
@@ -148,14 +148,14 @@ class _Retries(Generic[rpc.Request, rpc.Response]):
         scope = self._scope
         deadline = scope.end_of_try(self._timeout)
         interrupt = self._interrupt if scope.interrupt else None
-        return self._transport.attempt(method, request, deadline, interrupt, scope.reuse_token)
+        return self._transport.call_once(method, request, deadline, interrupt, scope.reuse_token)
 
     def _should_retry(self, error: BaseException) -> bool:
         if not isinstance(error, ChatError) or not self._has_time():
             return False
         kind = classify(error)
         if kind is ErrorKind.OUTAGE:
-            return self._note_outage(error)
+            return self._should_retry_outage(error)
         if kind is ErrorKind.AMBIGUOUS and isinstance(error, RpcError):
             return self._should_retry_ambiguous(error)
         return self._scope.patient and self._policy.should_retry(error, monotonic())
@@ -163,17 +163,17 @@ class _Retries(Generic[rpc.Request, rpc.Response]):
     def _should_retry_ambiguous(self, error: RpcError) -> bool:
         if failed_to_connect(error):
             # A TLS error is a mistake in the settings, unless the server has worked and is renewing its certificate.
-            return self._scope.patient and self._transport.endpoint.has_answered and self._note_outage(error)
+            return self._scope.patient and self._transport.endpoint.has_answered and self._should_retry_outage(error)
         if self._cheap_read_fails():
             advice = "the service fails every call, as when its database is down"
-            return self._note_outage(UnavailableError(error.details, error.code, advice))
+            return self._should_retry_outage(UnavailableError(error.details, error.code, advice))
         self._outage = None
         now = monotonic()
         if self._ambiguous_since is None:
             # The database may have returned between the two calls, so both are repeated once.
             self._ambiguous_since = now
             return self._has_time()
-        return now - self._ambiguous_since < self._scope.grace and self._has_time()
+        return now - self._ambiguous_since < self._scope.ambiguous_grace and self._has_time()
 
     def _cheap_read_fails(self) -> bool:
         """Ask for a topic that no cache can hold. NOT_FOUND, like any other refusal, is an answer."""
@@ -185,7 +185,7 @@ class _Retries(Generic[rpc.Request, rpc.Response]):
             pass  # The next try meets the same token error or closed client, and deals with it.
         return False
 
-    def _note_outage(self, error: ChatError) -> bool:
+    def _should_retry_outage(self, error: ChatError) -> bool:
         """Return whether there is time for another try."""
         self._ambiguous_since = None  # An outage explains the errors around it.
         if isinstance(error, DeadlineExceededError):
@@ -210,5 +210,5 @@ class _Retries(Generic[rpc.Request, rpc.Response]):
             self._scope.check()
         except ClosedError:
             self._stopped_at = self._stopped_at or monotonic()
-            if monotonic() >= self._stopped_at + self._scope.spare:
+            if monotonic() >= self._stopped_at + self._scope.stop_grace:
                 raise

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from laichat_client._agent.arrival import Arrival
-from laichat_client._agent.retry_gate import RetryGate
+from laichat_client._agent.retry_throttle import RetryThrottle
 from laichat_client._agent.schedule import Schedule
 from laichat_client._agent.slots import Slots
 
@@ -21,7 +21,7 @@ class World:
         self.workers = workers or self.dice.choice([1, 2, 4])
         self.slots = Slots(self.workers)
         self.schedule = Schedule(self.slots, self.is_pending)
-        self.gates = [None, RetryGate(1), RetryGate(1)]
+        self.throttles = [None, RetryThrottle(1), RetryThrottle(1)]
         self.now = 0
         self.generation = 1
         self.said = 0
@@ -99,7 +99,7 @@ class World:
     def fail(self):
         if job := self.pick(self.working):
             self.working.remove(job)
-            self.schedule.postpone(job, self.now + self.dice.random(), self.dice.choice(self.gates))
+            self.schedule.postpone(job, self.now + self.dice.random(), self.dice.choice(self.throttles))
 
     def finish(self):
         if job := self.pick(self.working):
@@ -156,7 +156,7 @@ class Outage:
         self.slots = Slots(workers)
         self.generation = 1
         self.schedule = Schedule(self.slots, lambda delivery: delivery.generation == self.generation)
-        self.gate = RetryGate(0.5)
+        self.throttle = RetryThrottle(0.5)
         self.now = 0.0
         self.failures = Counter()
         for number in range(count):
@@ -171,7 +171,7 @@ class Outage:
 
     def fail(self, job):
         self.failures[job.id] += 1
-        self.schedule.postpone(job, self.now + min(0.25 * 2 ** self.failures[job.id], 10), self.gate)
+        self.schedule.postpone(job, self.now + min(0.25 * 2 ** self.failures[job.id], 10), self.throttle)
 
     def run(self, seconds, succeeds=lambda number: False):
         """Return the messages that were tried."""
@@ -218,7 +218,7 @@ def test_a_model_that_allows_five_calls_a_second_is_used_and_not_flooded():
     assert sum(min(count, 5) for count in calls.values()) >= 5 * 58
 
 
-def test_first_attempts_that_succeed_open_no_gate():
+def test_first_attempts_that_succeed_open_no_throttle():
     outage = Outage(100)
     outage.run(1.25)
     for number in range(100, 200):
@@ -235,7 +235,7 @@ def test_retries_take_turns_with_new_messages():
     assert [number < 100 for number in tried] == [False, True] * 100
 
 
-def test_retries_do_not_pile_up_behind_the_gate_while_the_workers_are_busy():
+def test_retries_do_not_pile_up_behind_the_throttle_while_the_workers_are_busy():
     outage = Outage(100)
     outage.admit(100)
     slow = outage.schedule.start(0.0)
@@ -245,7 +245,7 @@ def test_retries_do_not_pile_up_behind_the_gate_while_the_workers_are_busy():
     assert len(outage.run(0.25)) == 1
 
 
-def test_a_reconnect_neither_opens_the_gate_nor_loses_what_waits_there():
+def test_a_reconnect_neither_opens_the_throttle_nor_loses_what_waits_there():
     outage = Outage(100)
     outage.generation += 1
     assert outage.run(5) == []
@@ -255,7 +255,7 @@ def test_a_reconnect_neither_opens_the_gate_nor_loses_what_waits_there():
     assert len(outage.run(10, succeeds=lambda number: True)) == 100
 
 
-def test_a_task_at_the_gate_borrows_the_slot_of_an_asker_at_the_gates_pace():
+def test_a_task_at_the_throttle_borrows_the_slot_of_an_asker_at_the_throttles_pace():
     outage = Outage(100, is_task=True)
     outage.admit(100)
     outage.slots.lend(outage.schedule.start(0.0), "ask")

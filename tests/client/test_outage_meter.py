@@ -28,7 +28,7 @@ class Polls:
     def require_open(self):
         pass
 
-    def attempt(self, *_):
+    def call_once(self, *_):
         if self._first_error:
             raise self._first_error
         return self.call()

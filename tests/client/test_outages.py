@@ -137,7 +137,9 @@ def test_a_read_only_database_gets_one_grace_for_each_attempt(fake, monkeypatch)
 
 
 def test_a_reply_is_retried_during_the_drain(fake, monkeypatch):
-    monkeypatch.setattr("laichat_client._subscription.api.delivery.REPLY_SPARE", 10)  # A busy machine needs longer.
+    monkeypatch.setattr(
+        "laichat_client._subscription.api.delivery.REPLY_STOP_GRACE", 10
+    )  # A busy machine needs longer.
     agent = Agent(fake.client(), ["ops"])
     agent.on_message()(lambda d: agent.stop() or d.reply("paid for"))
     fake.fail("AgentPostMessage", "UNAVAILABLE")

@@ -319,7 +319,7 @@ def begin():
     {during}
 subscriber = threading.Thread(target=begin)
 def new_feeds():
-    drivers = [owner for owner in fork.running() if owner is not slow]
+    drivers = [owner for owner in fork.stream_owners() if owner is not slow]
     return [feed for owner in drivers for feed in owner.feeds if feed.topic.slug == "dev"]
 class SlowToPause:
     def pause_for_fork(self, deadline):

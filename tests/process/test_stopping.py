@@ -11,7 +11,7 @@ import textwrap
 import pytest
 
 from laichat_client import Agent
-from laichat_client._agent.notices import Notices
+from laichat_client._agent.announcer import Announcer
 
 from ..support.waiting import Child, in_thread, until
 
@@ -271,5 +271,5 @@ def test_a_stop_without_a_signal_is_logged_without_the_advice_to_repeat_it(fake,
 
 def test_the_ready_line_stays_one_short_line(caplog):
     caplog.set_level(logging.INFO, "laichat_client.agent")
-    Notices(may_print=True).ready("Mi\x1b[2J\nra", list("abcdefghijkl"))
+    Announcer(may_print=True).ready("Mi\x1b[2J\nra", list("abcdefghijkl"))
     assert caplog.messages == ["Ready as Mi\\x1b[2J\\nra, listening to a, b, c, d, e, f, g, h, i, j and 2 more."]

@@ -216,8 +216,8 @@ def test_a_flush_does_not_wait_for_the_ack_interval(service, client, monkeypatch
 
 def test_the_process_keeps_no_closed_subscription(service, client):
     with client.subscribe("ops") as sub:
-        assert sub._driver in fork.running()
-    assert sub._driver not in fork.running()
+        assert sub._driver in fork.stream_owners()
+    assert sub._driver not in fork.stream_owners()
 
 
 def test_marks_are_stored_although_no_further_thread_can_start(service, client, monkeypatch):

@@ -8,7 +8,7 @@ from contextlib import ExitStack
 
 from ..._client import service_of
 from ..._proto import chat_pb2 as pb
-from ..._transport.text import printable
+from ..._transport.sanitize import printable
 from ...errors import ChatError
 from ..commands import connect
 from ..terminal import DIM, GREEN, RED, YELLOW, paint, uses_colour, write, write_json

@@ -141,7 +141,7 @@ class StreamChecks:
         remark = ""
         # As the SDK does: on the client's shared connection, and if that fails, on the stream's.
         try:
-            response = self._trial.transport.attempt(rpc.Acknowledge, request, self._trial.transport.deadline(None))
+            response = self._trial.transport.call_once(rpc.Acknowledge, request, self._trial.transport.deadline(None))
         except RpcError as error:
             remark = f"on another connection it got {error.code}, which costs a second call for each ACK"
             response = self._ready_stream().acknowledge(request)

@@ -12,7 +12,7 @@ from typing import Any, NoReturn, TypeVar
 from ... import _arguments as checks
 from ..._arguments import ParticipantLike
 from ..._calls import asking, context, notes, posting, replies
-from ..._calls.attempt import REPLY_SPARE, Attempt, open_scope
+from ..._calls.attempt import REPLY_STOP_GRACE, Attempt, open_scope
 from ..._calls.service import Service
 from ..._process.threads import in_thread
 from ..._texts import commands, prompt
@@ -181,12 +181,12 @@ class Delivery:
             attempt.check_step(self._message.id, step)
         cure = "give each further reply its own step, as in d.reply(text, step='result')"
         with (
-            open_scope(service, attempt, timeout, spare=REPLY_SPARE, cancellation=cancellation) as scope,
+            open_scope(service, attempt, timeout, stop_grace=REPLY_STOP_GRACE, cancellation=cancellation) as scope,
             self._claim({step: (content, delegate_to)}, f"a different reply with step={step!r}; {cure}"),
         ):
             result = posting.reply(service, self._message, content, step, delegate_to, scope)
         if attempt and delegate_to is None:
-            attempt.note_reply(self._message.id, result.message.id)
+            attempt.count_reply(self._message.id, result.message.id)
         return result
 
     def _progress(self, text: str, cancellation: Interrupt | None = None) -> None:
@@ -229,7 +229,7 @@ class Delivery:
         return dict(zip(texts, answers, strict=True))
 
     def _refuse_to_block(self, name: str) -> None:
-        if self._attempt and self._attempt.host.is_on_handlers_loop():
+        if self._attempt and self._attempt.agent.is_on_handlers_loop():
             raise RuntimeError(f"d.{name}() would block every async handler; use `await d.aio.{name}(...)`")
 
     @contextlib.contextmanager

@@ -97,7 +97,7 @@ def _flush(drivers: Iterable[Driver], to_report: set[Driver], hurry: bool) -> No
 
 
 def _running() -> list[Driver]:
-    return [owner for owner in fork.running() if isinstance(owner, Driver)]
+    return [owner for owner in fork.stream_owners() if isinstance(owner, Driver)]
 
 
 @atexit.register

@@ -153,7 +153,9 @@ class Backfill:
         while True:
             # The reader is inside the fork gate already. Only this check keeps it from dialling during a fork.
             require_current()
-            scope = Scope(monotonic() + self._timeout, require_current, grace=FOREVER, reuse_token=command.reuse_token)
+            scope = Scope(
+                monotonic() + self._timeout, require_current, ambiguous_grace=FOREVER, reuse_token=command.reuse_token
+            )
             try:
                 return self._transport.call(method, request, scope)
             except DeadlineExceededError:  # The link may be slow. If it is dead, a probe will tell.

@@ -108,7 +108,7 @@ def _start(driver: Driver, feeds: list[Feed]) -> None:
 
 def _watch_for_topics(driver: Driver) -> None:
     known = {feed.topic.id for feed in driver.feeds}
-    scope = Scope(FOREVER, driver.require_running, patient=True, grace=FOREVER)
+    scope = Scope(FOREVER, driver.require_running, patient=True, ambiguous_grace=FOREVER)
     while not driver.wait_until(lambda: driver.stopped, monotonic() + _NEW_TOPIC_INTERVAL):
         try:
             listed = driver.service.list_topics(scope)

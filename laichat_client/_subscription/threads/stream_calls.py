@@ -88,7 +88,7 @@ class StreamCalls:
         # A cancelled stream's call fails at once on its own connection, and asks for no new token.
         cancelled = self.connection.closed
         if shared and not cancelled:
-            return self.transport.attempt(method, request, deadline, reuse_token=reuse_token)
+            return self.transport.call_once(method, request, deadline, reuse_token=reuse_token)
         bearer = self.transport.endpoint.auth.bearer(reuse_token or cancelled)
         with fork.gate:
             return self.connection.call(method, request, bearer, deadline)

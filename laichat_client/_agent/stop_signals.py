@@ -19,7 +19,7 @@ from typing import Any
 
 from .._process.clock import monotonic
 from .._process.signals import STOP_SIGNALS, on_main_thread
-from .runner import Lifecycle, Runner
+from .runner import Phase, Runner
 
 _ONE_STOP = 1.0
 """Signals within this many seconds of the first are copies of it."""
@@ -46,7 +46,7 @@ class SignalHandler:
             return
         for runner in list(self.runners):
             runner.stop(hurry=not is_first, by_signal=True)
-            if self._interrupts_start and runner.phase is Lifecycle.STARTING:
+            if self._interrupts_start and runner.phase is Phase.STARTING:
                 raise _StoppedWhileStarting
 
     def wait_for_copy(self) -> float:

@@ -6,14 +6,14 @@ import contextlib
 import logging
 import sys
 
-from .._transport.text import printable
+from .._transport.sanitize import printable
 
 log = logging.getLogger("laichat_client.agent")
 
 _MOST_TOPICS_NAMED = 10
 
 
-class Notices:
+class Announcer:
     """A first bot sets up no logging, and would look dead in its terminal. Everywhere else the lines are logged."""
 
     def __init__(self, *, may_print: bool) -> None:
