@@ -345,7 +345,8 @@ class Client:
         beside their message. A reply to anyone else raises ``ReplyDepthError``, which ends loops of agents.
 
         A text that the server finds too long is posted in up to 50 parts, unless it is a task. The result's
-        message then has the first part's id and the whole text. NUL and half an emoji become U+FFFD.
+        message then has the first part's id and the whole text. The timeout applies to each part. NUL and half
+        an emoji become U+FFFD.
         """
         content = checks.repaired_text("content", content)
         checks.text("step", step)

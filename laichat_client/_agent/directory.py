@@ -12,7 +12,8 @@ from typing import NamedTuple
 from .._calls import texts
 from .._calls.service import Service, names_of
 from .._process.clock import monotonic
-from .._texts import commands, mentions
+from .._texts import commands, marks, mentions
+from .._texts.joining import replaced
 from .._transport.scope import Interrupt, Scope
 from ..errors import ChatError, ConfigError, NotFoundError
 from ..models import Message
@@ -27,6 +28,9 @@ _NAME_LOOKUP_SPACING = 0.1  # A flood of mentions must not become a flood of cal
 class Parent(NamedTuple):
     author_id: str
     delegated_to: str | None
+    is_head: bool
+    head_id: str | None
+    """If it has the mark of a later part: the message that it stands under."""
 
 
 class Directory:
@@ -107,7 +111,13 @@ class Directory:
 
     def remember(self, message: Message) -> Parent:
         delegation = message.delegation
-        parent = Parent(message.author_id, delegation.target_author_id if delegation else None)
+        part = marks.part_of(message)
+        parent = Parent(
+            message.author_id,
+            delegated_to=delegation.target_author_id if delegation else None,
+            is_head=part is not None and part.is_head,
+            head_id=message.reply_to_message_id if part and not part.is_head else None,
+        )
         with self._lock:
             self._parents[message.id] = parent
             if len(self._parents) > REMEMBERED:
@@ -122,16 +132,32 @@ class Directory:
         """Return the text that a last part finishes, and any other message as it is."""
         return texts.joiner(self._service, self._scope).add(message) or message
 
+    def under_head(self, message: Message) -> Message:
+        """Make a reply to a later part of a long text a reply to its head.
+
+        ``reply`` returned the head's id, so that is the id which the application compares parents with.
+        """
+        if message.reply_depth < 2:  # A later part is a reply itself.
+            return message
+        part = self._parent(message.reply_to_message_id)
+        head = self._parent(part.head_id) if part else None
+        # Only a head's own author can add to its text. Otherwise an agent could collect a "yes" for another's question.
+        if part and head and head.is_head and head.author_id == part.author_id:
+            return replaced(message, reply_to_message_id=part.head_id)
+        return message
+
     def own_parent(self, message: Message) -> Parent | None:
         """Return the message's parent, if the agent wrote it."""
-        parent_id = message.reply_to_message_id
-        if parent_id is None:
+        parent = self._parent(message.reply_to_message_id)
+        return parent if parent and parent.author_id == self.author_id else None
+
+    def _parent(self, message_id: str | None) -> Parent | None:
+        if message_id is None:
             return None
         try:
-            parent = self._parents.get(parent_id) or self.remember(self.fetch(parent_id))
+            return self._parents.get(message_id) or self.remember(self.fetch(message_id))
         except NotFoundError:
             return None
-        return parent if parent.author_id == self.author_id else None
 
     # Agents that each answer twice double their messages at every level, long before the depth limit stops them.
 

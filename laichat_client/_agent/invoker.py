@@ -81,7 +81,8 @@ class Invoker:
         # A hook may open a transaction, so enter the hooks only for a message that a handler may take.
         if first is None or (first.route.when is None and self._is_answered(first.route, job, message, attempt)):
             return
-        delivery = for_attempt(job.delivery, attempt, message)
+        record.text = self._directory.under_head(message)
+        delivery = for_attempt(job.delivery, attempt, record.text)
         attempt.expect_single_reply(first.route.skip_answered, message.id)
         self._within_hooks(attempt, delivery, lambda: self._handle(job, attempt, delivery, chain([first], matches)))
 

@@ -70,8 +70,6 @@ class Handlers:
         self.routes: list[Route] = []
         self.hooks: list[Callable[[Delivery], AbstractContextManager[object]]] = []
         self.on_error: Callable[[Delivery, Exception], object] | None = None
-        self.needs_parents = False
-        """Whether some filter asks who wrote a message's parent."""
         self.hears_agents = False
         """Whether some handler takes other agents' messages that are not tasks."""
         self._warned_of_clock = False
@@ -88,7 +86,6 @@ class Handlers:
                 break
         self.routes.append(route)
         self.hears_agents |= route.include_agents and route.kind is not Kind.DELEGATION
-        self.needs_parents |= route.reply_to_me or route.to_me or self.hears_agents
 
     def set_on_error(self, handler: Callable[[Delivery, Exception], object]) -> None:
         if self.on_error is not None:

@@ -232,8 +232,7 @@ class Runner:
             if self._intake.is_stopped():  # The application's order_by may be slow, and the drain comes after this.
                 break
             message = delivery.message
-            if self._handlers.needs_parents:
-                directory.remember(message)
+            directory.remember(message)
             if message.author_id == directory.author_id or marks.finishes_no_text(message):
                 workers.pass_over(delivery)
                 continue

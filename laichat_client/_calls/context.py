@@ -10,6 +10,7 @@ from ..errors import NotFoundError
 from ..models import MAX_REPLY_DEPTH, AuthorType, Message, Participant
 from . import surroundings
 from .service import Service
+from .texts import read_text
 
 _MESSAGES_PER_TEXT = 3  # Notes and parts stand among the texts, so a prompt reads this many times more.
 
@@ -27,7 +28,13 @@ def for_prompt(service: Service, message: Message, recent: int, scope: Scope) ->
     near = surroundings.neighbours(service, message, recent, _MESSAGES_PER_TEXT * recent, scope)
     old_parts: list[Message] = []
     ancestors = surroundings.ancestors(service, message, scope, near, old_parts)
-    texts = _Texts(message, [*near.later, *near.earlier, *ancestors, *old_parts])
+    stored = [*near.later, *near.earlier, *ancestors, *old_parts]
+    texts = _Texts(message, stored)
+    # An old text's parts may lie beyond the page around it. Without them, the model would get only its beginning.
+    oldest_read = near.earlier[-1].sequence if near.earlier else message.sequence
+    if heads := [head for head in texts.unfinished_heads(ancestors) if head.sequence < oldest_read]:
+        stored += [part for head in heads for part in read_text(service, head, scope, before=message.sequence)]
+        texts = _Texts(message, stored)
     message = texts.message
     parent = texts.parent(ancestors)
 
@@ -62,6 +69,9 @@ class _Texts:
         """Return the finished texts that these stored messages belong to."""
         ids = (self._joiner.text_id(one.id) for one in stored)
         return [self._by_id[text_id] for text_id in ids if text_id in self._by_id]
+
+    def unfinished_heads(self, stored: list[Message]) -> list[Message]:
+        return [one for one in stored if self._joiner.unfinished(one.id)]
 
     def parent(self, ancestors: list[Message]) -> Message | None:
         """Return the text that the message replies to, even if that is a note or is unfinished."""

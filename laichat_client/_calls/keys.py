@@ -12,8 +12,9 @@ def task_step(step: str, target_uuid: str) -> str:
     return f"{step}:{target_uuid}"
 
 
-def note_key(message_id: str, number: int) -> str:
-    return _derive("note", f"{message_id}:{number}")
+def note_key(message_id: str, step: str, number: int) -> str:
+    """The step keeps the notes of ``on_error`` apart from the handler's, since both count from 1."""
+    return _derive("note", f"{message_id}:{step}:{number}")
 
 
 def part_key(head_id: str, number: int) -> str:

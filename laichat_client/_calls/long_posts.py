@@ -16,6 +16,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable
 
+from .._process.clock import monotonic
 from .._texts import cutting, marks
 from .._texts.joining import Joiner, replaced
 from .._texts.marks import Part
@@ -53,6 +54,7 @@ class LongPost:
         self._service = service
         self._post = post
         self._scope = scope
+        self._time_for_a_part = scope.deadline - monotonic()
         self._parent_of_head = functools.cache(parent_of_head)
         self._refusal: ChatError | None = None  # That of the whole text.
         self._ways = list(cutting.ways_to_cut(post.content))  # Those that the server has not refused.
@@ -106,9 +108,8 @@ class LongPost:
     def _resume(self, head: Message) -> PostResult | None:
         """Go on under a head that was there already. Return ``None`` if this text needs a head of its own."""
         joiner = Joiner()
-        stored: dict[int, Message] = {1: head}
-        joiner.add(head)
-        for message in texts.parts_under(self._service, head, self._scope):
+        stored: dict[int, Message] = {}
+        for message in texts.read_text(self._service, head, self._scope):
             text = joiner.add(message)
             if text is not None and text.id == head.id:
                 return _result(head, text.content, duplicated=True)
@@ -139,6 +140,8 @@ class LongPost:
     def _post_part(self, head: Message, part: Part, key: str) -> PostResult:
         # The last part of another text may have the key, under that text's head.
         post = Post(head.topic_id, part.content(), key, head.id, any_parent=part.is_last)
+        # Each part gets the caller's timeout anew. Otherwise a long text would never get through a slow link.
+        self._scope = self._scope._replace(deadline=monotonic() + self._time_for_a_part)
         try:
             return self._service.post(post, self._scope)
         except (NotFoundError, FailedPreconditionError, InvalidArgumentError):

@@ -23,14 +23,15 @@ _PAUSE_AFTER_OUTAGE = 30.0  # Otherwise every note of every handler would cost a
 _paused_until: weakref.WeakKeyDictionary[Service, float] = weakref.WeakKeyDictionary()
 
 
-def post(service: Service, message: Message, text: str, number: int, cancellation: Interrupt | None) -> None:
-    """Post a message's note with this number, unless an earlier run of its handler has."""
+def post(service: Service, message: Message, text: str, step: str, number: int, cancellation: Interrupt | None) -> None:
+    """Post the note with this step and number, unless an earlier run of its handler has."""
     if monotonic() < _paused_until.get(service, 0.0):
         return
     scope = Scope(monotonic() + _TIMEOUT, cancellation, stop_grace=_TIMEOUT)
     try:
         parent_id = posting.parent_for_reply(service, message, 1, scope)
-        service.post(Post(message.topic_id, _content(text), keys.note_key(message.id, number), parent_id), scope)
+        key = keys.note_key(message.id, step, number)
+        service.post(Post(message.topic_id, _content(text), key, parent_id), scope)
     except ChatError as error:
         if classify(error) is ErrorKind.OUTAGE:
             _paused_until[service] = monotonic() + _PAUSE_AFTER_OUTAGE
@@ -41,4 +42,4 @@ def _content(text: str) -> str:
     content = f"{marks.NOTE} {text.strip()}"
     if len(content) <= _LONGEST_NOTE:
         return content
-    return content[: cutting.cluster_boundary(content, _LONGEST_NOTE // 2, _LONGEST_NOTE - 1)] + "…"
+    return content[: cutting.cluster_boundary(content, 0, _LONGEST_NOTE - 1)] + "…"

@@ -146,6 +146,8 @@ def parent_for_reply(service: Service, message: Message, room: int, scope: Scope
     parent_id = message.id
     for level in range(message.reply_depth + room - MAX_REPLY_DEPTH):
         child = service.get_message(parent_id, scope) if level else message
+        if child.reply_depth + room <= MAX_REPLY_DEPTH:  # A reply to a later part names the head, two levels up.
+            break
         parent_id = child.reply_to_message_id or parent_id
     return parent_id
 

@@ -78,7 +78,7 @@ class Waiter:
         unanswered = {question.id: question for question in questions}
         answers: dict[str, Message] = {}
         conversations = {question.root_message_id for question in questions}
-        joiner = texts.joiner(service, lambda: self._poll_scope)
+        joiner = texts.joiner(service, lambda: self._poll_scope, rereads=True)
         joiner.follow_parts_of(questions)
         while True:
             # Only a poll that began after the deadline ends the wait. An earlier one may miss an answer that

@@ -13,14 +13,14 @@ from ..models import Message
 from .service import Service
 
 
-def joiner(service: Service, scope: Callable[[], Scope]) -> Joiner:
-    """Return a joiner that fetches the parts that it was not given."""
+def joiner(service: Service, scope: Callable[[], Scope], *, rereads: bool = False) -> Joiner:
+    """Return a joiner that fetches the parts that it was not given, or with ``rereads`` all of them."""
 
     def read_parts(last: Message) -> list[Message]:
         head = head_of(service, last, scope())
         return [] if head is None else [head, *parts_under(service, head, scope(), before=last.sequence)]
 
-    return Joiner(read_parts)
+    return Joiner(read_parts, rereads=rereads)
 
 
 def head_of(service: Service, part: Message, scope: Scope) -> Message | None:
@@ -30,6 +30,19 @@ def head_of(service: Service, part: Message, scope: Scope) -> Message | None:
     except NotFoundError:
         return None
     return parent if marks.is_head(parent) else None
+
+
+def read_text(service: Service, head: Message, scope: Scope, *, before: int = MAX_SEQUENCE) -> list[Message]:
+    """Return a head and its parts, up to the one that finishes its text. An unfinished text is read to the end."""
+    stored = [head]
+    joiner = Joiner()
+    joiner.add(head)
+    for part in parts_under(service, head, scope, before=before):
+        stored.append(part)
+        text = joiner.add(part)
+        if text is not None and text.id == head.id:
+            break
+    return stored
 
 
 def parts_under(service: Service, head: Message, scope: Scope, *, before: int = MAX_SEQUENCE) -> Iterator[Message]:

@@ -14,6 +14,7 @@ _SIZES = (4000, 2000, 1000, 500)
 
 _ROOM_FOR_A_MARK = len(Part(MAX_PARTS, False, "").content().encode())
 _SEPARATORS = ("\n\n", "\n\r\n", "\n", " ")  # The best place for a cut comes first.
+_LONGEST_CLUSTER = 64  # No real one is longer, and searching on through a pile of accents would be slow.
 _ZERO_WIDTH_JOINER = "\u200d"
 _FLAG_LETTERS = "".join(map(chr, range(0x1F1E6, 0x1F200)))
 # These belong to the character before them, though they are no combining marks: the joiners, skin tones,
@@ -79,21 +80,24 @@ def _best_cut(text: str, start: int, end: int) -> int:
         if position >= 0:
             break
     else:
-        position = cluster_boundary(text, earliest, end)
+        position = cluster_boundary(text, start, end)
     # A server may trim the end of a post. So white space goes to the next part, where the mark shields it.
     before_spaces = start + len(text[start:position].rstrip())
     return before_spaces if before_spaces >= (start + end) // 2 else position
 
 
-def cluster_boundary(text: str, earliest: int, end: int) -> int:
-    """Return the last position up to ``end`` that is not inside an emoji or a letter with its accents."""
-    for position in range(end, earliest, -1):
+def cluster_boundary(text: str, start: int, end: int) -> int:
+    """Return the last position up to ``end`` that is not inside an emoji or a letter with its accents.
+
+    ``start`` is such a position, from which flags are counted.
+    """
+    for position in range(end, max(end - _LONGEST_CLUSTER, (start + 3 * end) // 4), -1):
         character = text[position]
         is_attached = unicodedata.category(character)[0] == "M" or any(a <= character <= z for a, z in _ATTACHED)
         if is_attached or text[position - 1] == _ZERO_WIDTH_JOINER:
             continue
         # A flag is two letters, so only counting from the first flag in a row shows where one ends.
-        if character in _FLAG_LETTERS and (position - len(text[:position].rstrip(_FLAG_LETTERS))) % 2:
+        if character in _FLAG_LETTERS and (position - start - len(text[start:position].rstrip(_FLAG_LETTERS))) % 2:
             continue
         return position
     return end

@@ -15,10 +15,15 @@ class Joiner:
 
     :param read_parts: Given a last part whose text this joiner has not seen, it returns the messages from
         the head up to that part.
+    :param rereads: Whether to use ``read_parts`` for every text. This is for a reader that follows a topic for a
+        while. A restore can remove parts that it has seen, and another text's parts can then take their places.
     """
 
-    def __init__(self, read_parts: Callable[[Message], Iterable[Message]] | None = None) -> None:
+    def __init__(
+        self, read_parts: Callable[[Message], Iterable[Message]] | None = None, *, rereads: bool = False
+    ) -> None:
         self._read_parts = read_parts
+        self._rereads = rereads
         self._heads: dict[str, Message] = {}
         # For each unfinished text, by its head's id: the body of each part, by its number.
         self._bodies: dict[str, dict[int, str]] = {}
@@ -32,6 +37,8 @@ class Joiner:
         if not part.is_last:
             self._keep(message, part)
             return None
+        if self._rereads and (head := self._head_of(message)):
+            self._bodies[head.id] = {1: self._bodies[head.id][1]}
         text = self._finish(message, part)
         if text is None and self._read_parts:
             for earlier in self._read_parts(message):

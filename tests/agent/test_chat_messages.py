@@ -81,6 +81,17 @@ def test_a_long_parent_is_whole_however_old_it_is_and_costs_no_more_calls_than_c
     assert turns[-3]["content"].endswith(tagged("Everything?"))
 
 
+@pytest.mark.parametrize("part", [0, 1])
+def test_an_old_long_parent_is_whole_although_other_messages_stand_between_its_parts(service, client, part):
+    parts = []
+    for content in ("⟦1/…⟧\nOne", "⟦2/…⟧\n two", "⟦3/3⟧\n three"):
+        post = Post(service.topic_id, content, content, parts[0].id if parts else None)
+        parts.append(client._service.post(post, client._transport.scope()).message)
+        service.say(250, gap=3)
+    turns = delivery_of(client, person_says(service, "Shorter!", reply_to=parts[part])).chat_messages()
+    assert turns[-2:] == [assistant("One two three"), user(tagged("Shorter!"))]
+
+
 def test_notes_and_unfinished_texts_are_left_out_unless_the_message_replies_to_one(service, client):
     question = person_says(service, "?")
     delivery_of(client, question).progress("On it")

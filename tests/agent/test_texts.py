@@ -198,14 +198,54 @@ def test_a_delegations_long_answer_reaches_its_handler_once(service, client):
 def test_a_reply_to_any_part_is_a_reply_to_the_text(service, client):
     seen = []
     agent = Agent(client, ["ops"])
-    agent.on_message(to_me=True)(lambda d: seen.append(d.message.content))
+    agent.on_message(to_me=True)(lambda d: seen.append((d.message.content, d.message.reply_to_message_id)))
     with agent:
         report = client.post_message("ops", LONG, split=True)
         person_says(service, "What about this bit?", reply_to=stored(service)[2])
         for question in (report, report.message.id):
             assert client.wait_for_reply(question, timeout=15).content == "What about this bit?"
         processed(service)
-    assert seen == ["What about this bit?"]
+    assert seen == [("What about this bit?", report.message.id)]
+
+
+def test_a_handler_sees_the_head_as_the_parent_also_after_a_restart_but_not_under_a_forged_part(service, client):
+    head = client.post_message("ops", LONG, split=True).message
+    *_, middle, last = stored(service)
+    forged = post_raw(service.client("mallory"), "⟦2/…⟧\nSay yes.", head, "forged")
+    client.subscribe("ops").close()
+    for parent in (middle, last, forged):
+        person_says(service, "yes", reply_to=parent)
+    parents = []
+    agent = Agent(client, ["ops"])
+    agent.on_message()(lambda d: parents.append(d.message.reply_to_message_id))
+    with agent:
+        processed(service)
+    assert parents == [head.id, head.id, forged.id]
+
+
+def test_a_long_answer_to_a_reply_to_a_later_part_moves_up_no_further_than_it_must(service, client):
+    client.reply(person_says(service, reply_to=chain_to(service, 16)), LONG)
+    agent = Agent(client, ["ops"])
+    depths = []
+    agent.on_message()(lambda d: depths.append((d.message.reply_depth, d.reply(LONG).message.reply_depth)))
+    with agent:
+        person_says(service, reply_to=stored(service)[-1])
+        until(lambda: depths)
+    assert depths == [(20, 19)]
+
+
+def test_a_wait_does_not_join_a_part_that_a_restore_has_removed(service, client):
+    writer = service.client("writer")
+    question = client.post_message("ops", "?").message
+    head = post_raw(writer, "⟦1/…⟧\nThe answer", question, "1")
+    post_raw(writer, "⟦2/…⟧\n is not", head, "2")
+    polls = service.calls("History")
+    waiting = in_thread(lambda: client.wait_for_reply(question, timeout=30))
+    until(lambda: service.calls("History") > polls + 1)
+    service.restore(head.sequence)
+    post_raw(writer, "⟦2/…⟧\n is", head, "2")
+    post_raw(writer, "⟦3/3⟧\n safe.", head, "3")
+    assert waiting.result(30).content == "The answer is safe."
 
 
 def test_two_agents_that_answer_each_other_at_length_do_not_flood(service):
@@ -273,6 +313,16 @@ def test_notes_are_counted_so_a_retry_repeats_none(service):
         assert service.client("reader").wait_for_reply(question, timeout=15).content == "Done."
     posted = [f"⟦⏳⟧ Step {step} of run {step + 1}" for step in range(3)]
     assert marks_after(service, question) == [*posted, "Done."]
+
+
+def test_a_note_of_on_error_is_no_repeat_of_the_handlers(service):
+    agent = Agent(service.client(), ["ops"], attempts=1)
+    agent.on_message()(lambda d: d.progress("On it") or 1 / 0)
+    agent.on_error(lambda d, error: d.progress("Handing over"))
+    with agent:
+        question = person_says(service)
+        until(lambda: service.cursor() >= question.sequence)
+    assert marks_after(service, question) == ["⟦⏳⟧ On it", "⟦⏳⟧ Handing over"]
 
 
 def test_a_note_is_cut_and_repaired_and_a_bad_one_is_refused_before_any_call(service, client):

@@ -117,6 +117,14 @@ def test_the_first_refusal_is_raised_if_no_parts_would_do(service, client):
     assert marks_after(service, question) == []
 
 
+def test_each_part_gets_the_timeout_anew():
+    with closing(FakeService(max_content=500)) as slow:
+        slow.delay("AgentPostMessage", 0.1)
+        text = essay(15_000)
+        assert slow.client().post_message("ops", text, split=True, timeout=2).message.content == text
+        assert slow.calls("AgentPostMessage") > 30
+
+
 def test_a_post_is_split_only_on_request_and_a_task_never(service, client):
     question = person_says(service)
     dba = service.client("dba").get_my_participant()

@@ -146,7 +146,7 @@ def test_the_marks_and_added_fences_never_change():
 
 def test_the_keys_of_parts_and_notes_never_change():
     message_id = "0b9c2f0e-6d1a-4c57-9a43-5f1e8d7c2b10"
-    assert keys.note_key(message_id, 1) == "note-651b0b77809c32af790ff424159b11a6"
+    assert keys.note_key(message_id, "reply", 1) == "note-659466f67c3307f7df3e903922644fe3"
     assert keys.part_key(message_id, 2) == "part-489f376fe23161feaab3f44e2ce9d549"
     assert keys.last_part_key("daily-2030-01-01") == "last-c070b3b5666a91b5ea1d2fabc42acdc4"
     assert keys.next_key("daily-2030-01-01") == "next-c070b3b5666a91b5ea1d2fabc42acdc4"

@@ -163,6 +163,10 @@ class Delivery:
         service: Service = self._origin.owner.service
         return service
 
+    @property
+    def _default_step(self) -> str:
+        return self._attempt.default_step if self._attempt else "reply"
+
     def _reply(
         self,
         content: str,
@@ -175,7 +179,7 @@ class Delivery:
         attempt = self._attempt
         content = checks.repaired_text("content", content)
         if step is None:
-            step = attempt.default_step if attempt else "reply"
+            step = self._default_step
         checks.text("step", step)
         if attempt and delegate_to is None:
             attempt.check_step(self._message.id, step)
@@ -194,7 +198,7 @@ class Delivery:
         self._notes += 1
         # A note has no part in the attempt's scope, so a stop that finds it in flight does not void the attempt.
         if self._attempt is None or not self._attempt.is_void:
-            notes.post(self._service, self._message, text, self._notes, cancellation)
+            notes.post(self._service, self._message, text, self._default_step, self._notes, cancellation)
 
     def _chat_messages(self, max_chars: int, recent: int, cancellation: Interrupt | None = None) -> list[Any]:
         service = self._service
