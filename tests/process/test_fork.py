@@ -335,7 +335,7 @@ fork.add_stream_owner(slow := SlowToPause())
 forked(lambda: os._exit(0))
 subscriber.join()
 (feed,) = new_feeds()
-while not feed.machine.probes.head_asked: time.sleep(0.005)
+while not feed.machine.probes.head_answered: time.sleep(0.005)
 client.post_message("dev", "afterwards")
 print(subs[0].get(10).message.content, feed.ledger.generation)
 """

@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given, seed, settings
 from hypothesis import strategies as st
 
-from laichat_client._subscription.rules.finished import UNFINISHED
 from laichat_client._subscription.rules.ledger import Ledger
+from laichat_client._subscription.rules.remembered_marks import NOT_MARKED
 
 steps = st.lists(
     st.tuples(st.sampled_from(["deliver"] * 5 + ["mark"] * 5 + ["confirm", "reconnect"]), st.integers(0, 40)),
@@ -22,12 +22,12 @@ def receive(ledger, *sequences, era="old"):
     handed_out = []
     for sequence in sequences:
         message_id = f"{era} {sequence}"
-        if not ledger.joined:
+        if not ledger.reached_seam:
             assert ledger.catch_up(sequence, message_id, f"stream {ledger.generation}")
             if sequence <= ledger.seam:
                 continue
-        if not ledger.skip_if_finished(sequence, message_id):
-            ledger.deliver(sequence, message_id, 0.0)
+        if not ledger.skip_if_marked(sequence, message_id):
+            ledger.hand_out(sequence, message_id, 0.0)
             handed_out.append(sequence)
     return handed_out
 
@@ -67,7 +67,7 @@ def test_the_ledger_agrees_with_a_list_of_everything(remember, steps):
             in_hand += [(ledger.generation, sequence) for sequence in handed_out]
         elif step == "mark" and in_hand:
             generation, sequence = in_hand[-1 - number % len(in_hand)]
-            if generation == ledger.live:
+            if generation == ledger.current_generation:
                 ledger.mark(sequence)
                 marked.add(sequence)
             elif remember:
@@ -156,20 +156,20 @@ def test_a_late_mark_does_not_count_for_the_message_that_took_its_sequence():
 def test_marks_are_forgotten_once_the_cursor_has_passed_them():
     ledger = delivered(5, 6, marked=[5, 6], remember=True)
     ledger.confirm(5)
-    assert ledger.finished.get(5) == UNFINISHED != ledger.finished.get(6)
+    assert ledger.remembered_marks.get(5) == NOT_MARKED != ledger.remembered_marks.get(6)
 
 
 def test_a_million_marks_are_kept_compactly_and_later_ones_do_not_count():
     ledger = delivered(1, remember=True)
     million = 1_000_000
     for sequence in range(2, million + 2):
-        ledger.deliver(sequence, "old 2", 0.0)
+        ledger.hand_out(sequence, "old 2", 0.0)
         ledger.mark(sequence)
     reconnect(ledger)
-    assert sys.getsizeof(ledger.finished._pairs) < 18 * million
+    assert sys.getsizeof(ledger.remembered_marks._pairs) < 18 * million
     assert not ledger.mark_late(1, million + 1, "old 2")
     assert ledger.mark_late(1, 1, "old 1") and ledger.marked_up_to == million
-    assert [ledger.skip_if_finished(sequence, "old 2") for sequence in (million, million + 1)] == [True, False]
+    assert [ledger.skip_if_marked(sequence, "old 2") for sequence in (million, million + 1)] == [True, False]
 
 
 def test_a_message_that_is_marked_late_twice_turns_remembering_on():
@@ -204,9 +204,9 @@ def test_a_borrowed_position_remembers_its_marks_until_the_cursor_takes_over():
     ledger.restart_backfill()
     assert receive(reconnect(ledger), 5, 6, 7) == [7]
     ledger.mark(7)
-    ledger.return_position(7)
+    ledger.give_back_position(7)
     ledger.confirm(7)
-    assert ledger.position is None and ledger.finished.highest == 0
+    assert ledger.position is None and ledger.remembered_marks.highest == 0
 
 
 # Two sources in one generation
@@ -230,7 +230,7 @@ def test_a_restore_during_a_fork_shows_at_the_seam(sequence):
 def test_a_backfill_is_acknowledged_only_as_far_as_the_stream_has_repeated_it():
     ledger = delivered(position=4)
     for sequence in (5, 6):
-        ledger.deliver(sequence, f"old {sequence}", 0.0)
+        ledger.hand_out(sequence, f"old {sequence}", 0.0)
         ledger.mark(sequence)
     ledger.start_stream(6)
     assert [ledger.due] + [receive(ledger, sequence) or ledger.due for sequence in (3, 5, 6)] == [0, 3, 5, 6]

@@ -14,17 +14,17 @@ from laichat_client._subscription.rules.events import (
     Cancel,
     Fail,
     Log,
-    Notice,
     Open,
     PositionLost,
     Probe,
     ProbeAnswered,
-    Question,
+    ProbeKind,
     Ready,
     StreamEnded,
+    Trigger,
 )
 from laichat_client._subscription.rules.ledger import Ledger
-from laichat_client._subscription.rules.machine import Inputs, Machine, Phase, Rules
+from laichat_client._subscription.rules.machine import Inputs, Machine, MachineSettings, Phase
 from laichat_client._transport.status import RetryPolicy
 
 from ..support.model import SteadyBackoff
@@ -42,29 +42,31 @@ TOO_LATE = errors.DeadlineExceededError("no answer")
 
 
 class Rig:
-    """Plays the threads' part, and keeps each command with its time."""
+    """Plays the threads' part, and keeps each action with its time."""
 
-    def __init__(self, position=None, token_rotates=False, borrowed=False, **rules):
-        rules = {"probe_interval": PROBE_INTERVAL, "first_timeout": TIMEOUT, **rules}
+    def __init__(self, position=None, token_rotates=False, borrowed=False, **settings):
+        settings = {"probe_interval": PROBE_INTERVAL, "first_timeout": TIMEOUT, **settings}
         self.ledger = Ledger(position=position, borrowed=borrowed)
         self.machine = Machine(
-            Rules("ops", TIMEOUT, reconnect=SteadyBackoff(1, 8), **rules), self.ledger, RetryPolicy(token_rotates)
+            MachineSettings("ops", TIMEOUT, reconnect=SteadyBackoff(1, 8), **settings),
+            self.ledger,
+            RetryPolicy(token_rotates),
         )
         self.now = 1000.0
-        self.commands = []
+        self.actions = []
         self.frame_at = 0.0
         self.reader_blocked = False
         self.topic_count = 1
-        self.tell(Notice.TICK)
+        self.tell(Trigger.TICK)
 
     @property
     def phase(self):
         return self.machine.phase
 
     def tell(self, event):
-        commands = self.machine.handle(event, self.now, Inputs(self.frame_at, self.reader_blocked, self.topic_count))
-        self.commands += commands
-        return [type(command) for command in commands if not isinstance(command, Log)]
+        actions = self.machine.handle(event, self.now, Inputs(self.frame_at, self.reader_blocked, self.topic_count))
+        self.actions += actions
+        return [type(action) for action in actions if not isinstance(action, Log)]
 
     def is_stored(self, sequence):
         return self.machine.is_stored(sequence, self.reader_blocked)
@@ -73,7 +75,7 @@ class Rig:
         return self.machine.is_ready_for_fork(self.reader_blocked)
 
     def all(self, kind):
-        return [command for command in self.commands if isinstance(command, kind)]
+        return [action for action in self.actions if isinstance(action, kind)]
 
     def last(self, kind):
         return self.all(kind)[-1]
@@ -83,17 +85,17 @@ class Rig:
 
     def wait(self, seconds):
         end = self.now + seconds
-        while self.machine.next_deadline() <= end:
+        while self.machine.next_deadline <= end:
             self.tick()
         self.now = end
 
     def tick(self):
-        assert self.machine.next_deadline() < math.inf, "no timer is set"
-        self.now = max(self.now, self.machine.next_deadline())
-        return self.tell(Notice.TICK)
+        assert self.machine.next_deadline < math.inf, "no timer is set"
+        self.now = max(self.now, self.machine.next_deadline)
+        return self.tell(Trigger.TICK)
 
     def time_to(self, *kinds):
-        """Let time pass until such a command comes, and return how long that took."""
+        """Let time pass until such a action comes, and return how long that took."""
         began = self.now
         while not set(kinds) & set(self.tick()):
             assert self.now < began + 3600
@@ -110,18 +112,18 @@ class Rig:
 
     def frame(self, sequence):
         self.frame_at = self.now
-        if not self.ledger.joined:
+        if not self.ledger.reached_seam:
             self.ledger.catch_up(sequence, f"id {sequence}", f"stream {self.last(Open).stream}")
 
     def deliver(self, *sequences):
         for sequence in sequences:
             self.frame(sequence)
-            self.ledger.deliver(sequence, f"id {sequence}", 0.0)
+            self.ledger.hand_out(sequence, f"id {sequence}", 0.0)
         return self
 
     def mark(self, sequence):
         self.ledger.mark(sequence)
-        return self.tell(Notice.MARKED) if self.machine.wants_marks else []
+        return self.tell(Trigger.MARKED) if self.machine.wants_marks else []
 
     def answer_ack(self, error=None):
         ack = self.last(Acknowledge)
@@ -138,7 +140,7 @@ class Rig:
 
     def block_reader(self):
         self.reader_blocked = True
-        self.tell(Notice.MARKED)
+        self.tell(Trigger.MARKED)
 
 
 def live(**options):
@@ -209,7 +211,7 @@ def test_which_endings_are_retried(error, at_first, later):
 def test_a_takeover_is_terminal_even_if_its_stream_was_just_cancelled():
     rig = suspect()
     rig.time_to(Cancel)
-    assert rig.end_stream(ABORTED) == [Cancel, Fail] and rig.machine.next_deadline() == math.inf
+    assert rig.end_stream(ABORTED) == [Cancel, Fail] and rig.machine.next_deadline == math.inf
     assert isinstance(rig.last(Fail).error, errors.SubscriptionReplacedError)
 
 
@@ -228,14 +230,14 @@ def test_late_events_of_a_cancelled_stream_change_nothing():
 
 def test_after_stop_marks_are_acknowledged_but_no_stream_is_opened():
     rig = live().deliver(5)
-    assert [rig.tell(Notice.STOP), rig.mark(5), rig.end_stream()] == [[], [Acknowledge], [Cancel]]
+    assert [rig.tell(Trigger.STOP), rig.mark(5), rig.end_stream()] == [[], [Acknowledge], [Cancel]]
     assert rig.phase is Phase.ENDED
 
 
 def test_stop_between_streams_ends_at_once():
     rig = live()
     rig.end_stream()
-    rig.tell(Notice.STOP)
+    rig.tell(Trigger.STOP)
     assert rig.phase is Phase.ENDED
 
 
@@ -275,7 +277,7 @@ def test_a_lone_mark_goes_at_once_and_later_ones_are_spaced(topics, spacing):
 def test_one_ack_is_in_flight_at_a_time():
     rig = acknowledging()
     rig.mark(6)
-    rig.tell(Notice.FLUSH)
+    rig.tell(Trigger.FLUSH)
     rig.wait(5)
     assert len(rig.all(Acknowledge)) == 1 and rig.answer_ack() == [Acknowledge]
 
@@ -283,7 +285,7 @@ def test_one_ack_is_in_flight_at_a_time():
 def test_a_flush_skips_the_spacing_but_not_the_pause_after_a_failure():
     rig = acknowledging()
     rig.answer_ack()
-    assert [rig.mark(6), rig.tell(Notice.FLUSH), rig.answer_ack(DOWN)] == [[], [Acknowledge], []]
+    assert [rig.mark(6), rig.tell(Trigger.FLUSH), rig.answer_ack(DOWN)] == [[], [Acknowledge], []]
     assert not rig.is_stored(6)
     rig.time_to(Acknowledge)
     rig.answer_ack()
@@ -353,7 +355,7 @@ def test_a_sticky_servers_answer_that_is_held_back_is_no_rejection(error, shared
 def test_a_forgotten_mark_gets_one_warning_after_five_minutes():
     rig = live().deliver(5)
     counts = []
-    rig.tell(Notice.TICK)
+    rig.tell(Trigger.TICK)
     for _ in range(60):
         rig.time_to(Probe)
         rig.answer_probe()
@@ -375,7 +377,7 @@ def test_steady_progress_gets_no_warning():
 
 def test_after_a_rejected_ack_nothing_is_handed_out_and_the_status_decides():
     rig = rejected()
-    assert not rig.machine.delivering and rig.ledger.live is None and not rig.all(Cancel)
+    assert not rig.machine.delivering and rig.ledger.current_generation is None and not rig.all(Cancel)
     assert rig.end_stream(ABORTED) == [Cancel, Fail]
 
 
@@ -402,7 +404,7 @@ def test_the_wait_for_the_status_ends_after_30_silent_seconds_or_ten_minutes(fra
 def test_only_a_cheap_call_can_show_that_the_token_is_refused(answer, phase):
     rig = rejected(REFUSED)
     rig.time_to(Acknowledge)
-    assert rig.answer_ack(REFUSED) == [Probe] and rig.last(Probe).question is Question.PING
+    assert rig.answer_ack(REFUSED) == [Probe] and rig.last(Probe).kind is ProbeKind.PING
     rig.answer_probe(error=answer)
     assert rig.phase is phase and rig.all(Fail) == [Fail(REFUSED)] * (answer is REFUSED)
 
@@ -420,11 +422,11 @@ def test_an_ack_waits_for_a_token_that_is_being_rotated():
 
 def test_a_probe_asks_for_a_message_after_the_head_at_ready_or_the_newest_delivery():
     rig = Rig().ready(head=40)
-    assert rig.time_to(Probe) == PROBE_INTERVAL and rig.last(Probe)[1:3] == (Question.NEXT, 40)
+    assert rig.time_to(Probe) == PROBE_INTERVAL and rig.last(Probe)[1:3] == (ProbeKind.NEXT, 40)
     rig.answer_probe()
     rig.wait(10)
     rig.deliver(41, 45)
-    assert rig.time_to(Probe) == PROBE_INTERVAL and rig.last(Probe)[1:3] == (Question.NEXT, 45)
+    assert rig.time_to(Probe) == PROBE_INTERVAL and rig.last(Probe)[1:3] == (ProbeKind.NEXT, 45)
 
 
 def test_a_head_that_could_not_be_had_is_asked_for_again():
@@ -432,10 +434,10 @@ def test_a_head_that_could_not_be_had_is_asked_for_again():
     rig.tell(Ready(1))
     rig.answer_probe(error=DOWN)
     rig.time_to(Probe)
-    assert rig.last(Probe).question is Question.HEAD
+    assert rig.last(Probe).kind is ProbeKind.HEAD
 
 
-def test_a_stream_that_withholds_a_message_is_cut_within_the_timeout():
+def test_a_stream_that_withholds_a_message_is_dropped_within_the_timeout():
     rig = suspect()
     rig.answer_probe(6)
     assert rig.time_to(Cancel) == TIMEOUT and rig.last(Cancel).silent and "silent" in rig.warnings()[0]
@@ -454,7 +456,7 @@ def test_a_frame_clears_the_suspicion():
 def test_if_history_fails_any_answer_to_a_cheap_call_will_do(history, ping):
     rig = suspect()
     assert rig.last(Probe).deadline == rig.now + TIMEOUT / 2
-    assert rig.answer_probe(error=history) == [Probe] and rig.last(Probe).question is Question.PING
+    assert rig.answer_probe(error=history) == [Probe] and rig.last(Probe).kind is ProbeKind.PING
     rig.answer_probe(error=ping)
     assert rig.phase is Phase.LIVE
 
@@ -491,10 +493,10 @@ def test_a_cheap_call_that_fails_too_shows_an_outage_and_leaves_the_stream_open(
     rig = suspect()
     rig.answer_probe(error=AMBIGUOUS)
     assert rig.answer_probe(error=ping) == [] and bool(rig.machine.probes.outage_at) is outage
-    assert rig.tell(Notice.PROBE_NOW) == ([] if outage else [Probe])
+    assert rig.tell(Trigger.PROBE_NOW) == ([] if outage else [Probe])
     if outage:
         rig.wait(1)
-        assert rig.tell(Notice.PROBE_NOW) == [Probe]
+        assert rig.tell(Trigger.PROBE_NOW) == [Probe]
     rig.answer_probe()
     assert not rig.machine.probes.outage_at
 
@@ -503,7 +505,7 @@ def test_no_ack_waits_behind_a_probe():
     assert suspect().mark(5) == [Acknowledge]
 
 
-def time_to_cut(rig):
+def time_to_drop(rig):
     """Let the stream withhold a message, and then reconnect."""
     began = rig.now
     while Cancel not in rig.tick():
@@ -514,22 +516,22 @@ def time_to_cut(rig):
     return waited
 
 
-def test_patience_doubles_up_to_15_minutes_while_cuts_bring_no_message():
+def test_patience_doubles_up_to_15_minutes_while_new_streams_bring_no_message():
     rig = live()
-    assert [time_to_cut(rig) for _ in range(8)] == approx([25, 50, 100, 200, 400, 800, 900, 900])
+    assert [time_to_drop(rig) for _ in range(8)] == approx([25, 50, 100, 200, 400, 800, 900, 900])
 
 
 def test_a_new_message_resets_the_patience_but_a_replay_does_not():
     rig = live()
-    assert [time_to_cut(rig.deliver(sequence)) for sequence in (5, 5, 5)] == [25, 50, 100]
+    assert [time_to_drop(rig.deliver(sequence)) for sequence in (5, 5, 5)] == [25, 50, 100]
     rig.deliver(6).mark(6)
     rig.answer_ack()
-    assert time_to_cut(rig) == approx(25)
+    assert time_to_drop(rig) == approx(25)
 
 
 def test_a_probe_that_finds_nothing_waiting_resets_the_patience():
     rig = live()
-    time_to_cut(rig)
+    time_to_drop(rig)
     assert rig.time_to(Probe) == 2 * PROBE_INTERVAL
     rig.answer_probe()
     assert rig.time_to(Probe) == PROBE_INTERVAL
@@ -539,7 +541,7 @@ def test_a_probe_that_finds_nothing_waiting_resets_the_patience():
 def test_the_silence_of_a_suspended_process_is_not_held_against_the_stream(make):
     rig = make()
     rig.now += 300
-    assert Cancel not in rig.tell(Notice.TICK)
+    assert Cancel not in rig.tell(Trigger.TICK)
 
 
 # A position
@@ -548,7 +550,7 @@ def test_the_silence_of_a_suspended_process_is_not_held_against_the_stream(make)
 def backfilled(*sequences, **options):
     rig = Rig(position=4, **options).ready()
     for sequence in sequences:
-        rig.ledger.deliver(sequence, f"id {sequence}", 0.0)
+        rig.ledger.hand_out(sequence, f"id {sequence}", 0.0)
     rig.tell(Backfilled(1, sequences[-1]))
     rig.answer_probe(sequences[-1])
     return rig
@@ -566,7 +568,7 @@ def test_a_stream_that_stalls_while_it_repeats_the_backfill_is_probed_from_there
     rig = backfilled(5, 6, 7)
     rig.frame(5)
     rig.time_to(Probe)
-    assert rig.last(Probe)[1:3] == (Question.NEXT, 5)
+    assert rig.last(Probe)[1:3] == (ProbeKind.NEXT, 5)
 
 
 def test_a_flush_does_not_wait_for_a_backfill_that_no_stream_has_repeated():
@@ -602,15 +604,15 @@ def test_a_lost_position_is_terminal_unless_it_was_borrowed(borrowed):
 
 
 def fork(rig):
-    return [rig.tell(notice) for notice in (Notice.FORK_BEGINS, Notice.FORK_PAUSES, Notice.FORK_ENDS)]
+    return [rig.tell(trigger) for trigger in (Trigger.FORK_BEGINS, Trigger.FORK_PAUSES, Trigger.FORK_ENDS)]
 
 
 @pytest.mark.parametrize("stopped", [False, True])
 def test_a_fork_replaces_the_stream_at_once_and_keeps_the_generation(stopped):
     rig = live().deliver(5)
-    rig.tell(Notice.STOP if stopped else Notice.TICK)
+    rig.tell(Trigger.STOP if stopped else Trigger.TICK)
     assert fork(rig) == [[], [Cancel], [Open]] and rig.last(Open).reuse_token
-    assert rig.ready().mark(5) == [] and rig.ledger.live == 1
+    assert rig.ready().mark(5) == [] and rig.ledger.current_generation == 1
     rig.frame(5)
     rig.time_to(Acknowledge)
     assert rig.last(Acknowledge)[:3] == (3, 5, "stream 3")
@@ -621,19 +623,19 @@ def test_a_fork_waits_for_one_more_ack(answered):
     rig = acknowledging()
     if answered:
         rig.answer_ack()
-    assert rig.tell(Notice.FORK_BEGINS) == [Acknowledge] and not rig.is_ready_for_fork()
+    assert rig.tell(Trigger.FORK_BEGINS) == [Acknowledge] and not rig.is_ready_for_fork()
     assert rig.last(Acknowledge).sequence == 5 and rig.last(Acknowledge).reuse_token
     assert rig.answer_ack() == [] and rig.is_ready_for_fork()
 
 
 def test_a_fork_waits_for_an_opening_stream_and_lets_none_open():
     rig = Rig()
-    rig.tell(Notice.FORK_BEGINS)
+    rig.tell(Trigger.FORK_BEGINS)
     assert not rig.is_ready_for_fork()
     rig.end_stream()
     rig.wait(5)
     assert rig.is_ready_for_fork() and len(rig.all(Open)) == 1
-    assert rig.tell(Notice.FORK_ENDS) == [Open]
+    assert rig.tell(Trigger.FORK_ENDS) == [Open]
 
 
 def test_a_fork_after_a_rejected_ack_assumes_a_takeover():
@@ -646,7 +648,7 @@ def test_a_stream_that_never_reaches_the_seam_ends_the_generation():
     rig = live().deliver(5, 6)
     fork(rig)
     rig.ready().frame(5)
-    assert rig.time_to(Cancel) == PROBE_INTERVAL and rig.ledger.live is None
+    assert rig.time_to(Cancel) == PROBE_INTERVAL and rig.ledger.current_generation is None
 
 
 def test_an_old_stream_s_answer_does_not_outweigh_a_newer_stream_s_first_frame():

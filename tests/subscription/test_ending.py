@@ -9,7 +9,7 @@ import weakref
 import pytest
 
 from laichat_client import Agent, ClosedError, SubscriptionReplacedError
-from laichat_client._subscription.threads import turns
+from laichat_client._subscription.threads import reader_turns
 
 from ..support.waiting import in_thread, take, until
 
@@ -119,7 +119,7 @@ def test_a_subscription_that_is_closed_while_it_holds_the_turn_is_freed(service,
     service.backlog(3)
     with client.subscribe("ops") as sub:
         feed = weakref.ref(sub._driver.feeds[0])
-        until(lambda: turns.of_this_process().holder is feed())
+        until(lambda: reader_turns.of_this_process().holder is feed())
     del sub
     gc.collect()
     assert feed() is None

@@ -124,7 +124,7 @@ def test_a_loop_goes_on_when_another_thread_has_seen_to_the_new_topic(service, c
     said = service.say()
     until(lambda: sub.stats()["ops"].queued)
     with inbox.lock:
-        inbox.pause()
+        inbox.halt()
     has_looked = False
 
     def resume_afterwards(frame, event, argument):

@@ -78,7 +78,7 @@ def test_a_mirrors_flush_does_not_hide_a_lost_ack(service, client):
     sub = client.subscribe("ops", after=0)
     service.say()
     got = take(sub, 1)
-    until(lambda: sub._driver.feeds[0].ledger.first)
+    until(lambda: sub._driver.feeds[0].ledger.stream_first)
     service.fail("Acknowledge", "UNAVAILABLE", count=10_000)
     sub.mark_processed(got)
     pytest.raises((DeadlineExceededError, UnavailableError), sub.flush, timeout=0.2)

@@ -66,7 +66,7 @@ def test_after_a_restore_every_new_message_is_handed_out_and_flush_tells_the_tru
     assert service.cursor() == sub.stats().acked_sequence == 60
 
 
-def test_a_finished_message_is_skipped_although_its_reader_has_yet_to_look(service, client):
+def test_a_marked_message_is_skipped_although_its_reader_has_yet_to_look(service, client):
     said = service.backlog(1)
     with client.subscribe("ops", remember_marks=True, reconnect=QUICK) as sub:
         said += service.say()

@@ -12,8 +12,8 @@ from laichat_client._process import fork
 from laichat_client._process.clock import monotonic
 from laichat_client._proto import chat_pb2 as pb
 from laichat_client._subscription.rules import acks
-from laichat_client._subscription.rules.events import Notice, StreamEnded
-from laichat_client._subscription.threads import turns
+from laichat_client._subscription.rules.events import StreamEnded, Trigger
+from laichat_client._subscription.threads import reader_turns
 from laichat_client.errors import UnavailableError
 
 from ..support.waiting import QUICK, in_thread, is_full, reconnect, sdk_threads, sequences, take, until
@@ -47,7 +47,7 @@ def test_no_stream_is_opened_once_stop_has_returned(service, client):
     with driver.lock:  # No driver thread can see the stop before the reader reports.
         sub.stop()
         driver.dispatch(feed, StreamEnded(feed.machine.stream.number, UnavailableError("down")))
-        driver.dispatch(feed, Notice.TICK)
+        driver.dispatch(feed, Trigger.TICK)
         assert feed not in driver.streams._to_open
 
 
@@ -164,7 +164,7 @@ def test_a_quiet_subscription_keeps_two_threads(service, client):
 def test_a_timer_that_a_reader_brings_forward_wakes_the_driver(service):
     # The pause outlasts the spare thread, so the other one sleeps until the new stream's minute is over.
     sub = service.client(timeout=60).subscribe("ops", after=0, probe_interval=0.05, reconnect=Backoff(0.6, 0.6))
-    until(lambda: sub._driver.feeds[0].machine.probes.head_asked)
+    until(lambda: sub._driver.feeds[0].machine.probes.head_answered)
     service.fail("History", "UNAVAILABLE", count=10_000)  # So the next backfill reports nothing, and probes ping.
     reconnect(service, sub)
     pings = service.calls("GetTopic")
@@ -239,10 +239,10 @@ def test_marks_are_stored_although_no_further_thread_can_start(service, client, 
 
 @pytest.mark.parametrize(("turn_lasts", "busy_for"), [(30, 0), (0.01, 30)], ids=["gone quiet", "had its time"])
 def test_a_reader_loses_its_turn_once_it_has_gone_quiet_or_had_its_time(monkeypatch, turn_lasts, busy_for):
-    monkeypatch.setattr(turns, "_TURN", turn_lasts)
+    monkeypatch.setattr(reader_turns, "_TURN", turn_lasts)
     first = SimpleNamespace(frame_at=monotonic() + busy_for)
     second = SimpleNamespace(frame_at=monotonic())
-    turn = turns.Turns()
+    turn = reader_turns.ReaderTurns()
     turn.take(first)
     in_thread(turn.take, second).result(10)
     assert turn.holder is second

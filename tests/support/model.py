@@ -22,18 +22,18 @@ from laichat_client._subscription.rules.events import (
     Backfilled,
     Cancel,
     Fail,
-    Notice,
     Open,
     PositionLost,
     Probe,
     ProbeAnswered,
-    Question,
+    ProbeKind,
     Ready,
     StreamEnded,
+    Trigger,
 )
 from laichat_client._subscription.rules.feed import Bounds, Feed
 from laichat_client._subscription.rules.ledger import Ledger
-from laichat_client._subscription.rules.machine import Machine, Phase, Rules
+from laichat_client._subscription.rules.machine import Machine, MachineSettings, Phase
 from laichat_client._transport.status import RetryPolicy
 from laichat_client.errors import DeadlineExceededError, FailedPreconditionError, RpcError, UnavailableError
 
@@ -94,7 +94,7 @@ def frame(message):
 class Connection(NamedTuple):
     """A stream, and how far its reader has got. Its number serves as the subscription id."""
 
-    command: Open
+    action: Open
     stage: str = "subscribe"  # The reader's next step.
     wire: tuple[Message, ...] = ()
     status: RpcError | None = None
@@ -165,8 +165,8 @@ class World:
         self.has_position = borrowed or scenario.mode == "after"
         position = scenario.position if self.has_position else None
         self.ledger = scenario.ledger(scenario.mode == "remember", position, borrowed=borrowed)
-        rules = Rules("ops", 4, 3, SteadyBackoff(0.1, 0.1), first_timeout=None if borrowed else 4)
-        self.machine = scenario.machine(rules, self.ledger, RetryPolicy(token_rotates=False))
+        settings = MachineSettings("ops", 4, 3, SteadyBackoff(0.1, 0.1), first_timeout=None if borrowed else 4)
+        self.machine = scenario.machine(settings, self.ledger, RetryPolicy(token_rotates=False))
         # All copies of a world share this list. Each step leaves it empty.
         self.marks_reported = []
         self.feed = scenario.feed(
@@ -174,12 +174,12 @@ class World:
             self.machine,
             self.ledger,
             bounds=Bounds(scenario.room, 1 << 20),
-            owner=None,
-            make_handout=Delivery,
+            driver=None,
+            make_delivery=Delivery,
             wake_machine=self.marks_reported.append,
             wake_reader=lambda feed: None,
         )
-        self.tell(Notice.TICK)
+        self.tell(Trigger.TICK)
 
     def copy(self):
         """Copy all that can change. ``copy.deepcopy`` would take most of the test's time."""
@@ -187,9 +187,9 @@ class World:
         ledger.unmarked = ledger.unmarked.copy()
         ledger.awaiting_replay = ledger.awaiting_replay.copy()
         ledger._lost_marks = ledger._lost_marks.copy()
-        if ledger.finished:
-            ledger.finished = shallow_copy(ledger.finished)
-            ledger.finished._pairs = ledger.finished._pairs[:]
+        if ledger.remembered_marks:
+            ledger.remembered_marks = shallow_copy(ledger.remembered_marks)
+            ledger.remembered_marks._pairs = ledger.remembered_marks._pairs[:]
 
         machine = shallow_copy(self.machine)
         machine.stream = shallow_copy(machine.stream)
@@ -212,7 +212,7 @@ class World:
         machine = self.machine
         acks = machine.acks
         probes = machine.probes
-        wait = machine.next_deadline() - self.now
+        wait = machine.next_deadline - self.now
         if machine.phase is Phase.ENDED:
             return hash((self.flushing, self.passed, ledger.stored, ledger.marked_up_to))
         return hash((
@@ -225,9 +225,10 @@ class World:
             tuple([(probe[:3], probe.shared, probe is probes.in_flight, after) for probe, after in self.probes]),
             tuple([value for value in vars(ledger).values() if type(value) in (int, str, type(None))]),
             (tuple(ledger.unmarked.items()), tuple(ledger._lost_marks.items())),
-            ledger.finished and ledger.finished._pairs.tobytes(),
-            (machine.phase, self.feed.reader_blocked, machine._paused, wait <= SHORT_WAIT, round(min(wait, 99))),
-            (machine.stream.number, machine.stream.backfilling, probes.head, probes.head_asked, probes._question),
+            ledger.remembered_marks and ledger.remembered_marks._pairs.tobytes(),
+            (machine.phase, self.feed.reader_blocked, machine._paused_for_fork),
+            (wait <= SHORT_WAIT, round(min(wait, 99))),
+            (machine.stream.number, machine.stream.backfilling, probes.head, probes.head_answered, probes._next_kind),
             (acks._flush_to, bool(acks._look_at), bool(acks.failures), acks.sent_for_fork, bool(acks.rejected)),
             machine.phase is Phase.SUSPECT and self.feed.frame_at > probes.suspected_at,
         ))  # fmt: skip
@@ -241,7 +242,7 @@ class World:
     def network_steps(self):
         connection = self.connection
         steps = []
-        cut_off = connection.command.stream if connection and connection.silent == "connection" else None
+        cut_off = connection.action.stream if connection and connection.silent == "connection" else None
         if connection and not cut_off and not self.feed.reader_blocked:
             if connection.page:
                 steps.append(("put",))
@@ -316,20 +317,20 @@ class World:
 
     def tell(self, event):
         self.pass_on_marks()
-        for command in self.feed.handle(event, self.now):
-            match command:
+        for action in self.feed.handle(event, self.now):
+            match action:
                 case Open():
                     self.require(not self.must_yield, "a stream was opened after a takeover")
-                    self.require(not self.stopped or self.ledger.live, "a stream was opened after stop")
+                    self.require(not self.stopped or self.ledger.current_generation, "a stream was opened after stop")
                     self.require(self.fork_stage != "resume_after_fork", "a stream was opened during a fork")
-                    self.connection = Connection(command)
+                    self.connection = Connection(action)
                 case Acknowledge(_, sequence, subscription_id):
                     ours = self.connection
-                    self.require(subscription_id == str(ours.command.stream), "an ACK carries another stream's id")
+                    self.require(subscription_id == str(ours.action.stream), "an ACK carries another stream's id")
                     self.require(0 < sequence <= ours.read, "an ACK covers what its stream has not delivered")
-                    self.acks += (command,)
+                    self.acks += (action,)
                 case Probe():
-                    self.probes += ((command, self.feed.probe_after(command)),)
+                    self.probes += ((action, self.feed.probe_after(action)),)
                 case Cancel():  # ACKs that are on their way may still arrive.
                     self.connection = None
                     self.probes = ()
@@ -337,7 +338,7 @@ class World:
                     replaced = isinstance(error, SubscriptionReplacedError) and (self.active == RIVAL or self.forked)
                     lost = isinstance(error, ConfigError) and self.restored and self.scenario.mode == "after"
                     self.require(replaced or lost, "the subscription failed for no reason")
-        if self.ledger.live is None and self.scenario.mode == "default":
+        if self.ledger.current_generation is None and self.scenario.mode == "default":
             self.counted = self.promised()  # A mark behind an unmarked message dies with its generation.
         if not self.machine.delivering and self.connection and self.connection.page:
             self.update(page=())
@@ -349,11 +350,11 @@ class World:
     def pass_on_marks(self):
         if self.marks_reported:
             self.marks_reported.clear()
-            self.tell(Notice.MARKED)
+            self.tell(Trigger.MARKED)
 
     def next_time(self):
         calls = [*self.acks, *(entry[0] for entry in self.probes + self.replies)]
-        return min([self.machine.next_deadline(), *(call.deadline for call in calls)])
+        return min([self.machine.next_deadline, *(call.deadline for call in calls)])
 
     def tick(self):
         self.now = max(self.now, self.next_time())
@@ -363,7 +364,7 @@ class World:
         self.acks = tuple(ack for ack in self.acks if ack not in late)
         self.replies = tuple(reply for reply in self.replies if reply[0] not in late)
         self.probes = tuple(entry for entry in self.probes if entry[0].deadline > self.now)
-        for event in events or [Notice.TICK]:
+        for event in events or [Trigger.TICK]:
             self.tell(event)
 
     def pop(self, name, n=0):
@@ -378,7 +379,7 @@ class World:
 
     def answer_probe(self, n):
         probe, after = self.pop("probes", n)
-        found = {Question.HEAD: self.log[-1:], Question.NEXT: self.log_after(after), Question.PING: ()}[probe.question]
+        found = {ProbeKind.HEAD: self.log[-1:], ProbeKind.NEXT: self.log_after(after), ProbeKind.PING: ()}[probe.kind]
         self.tell(ProbeAnswered(probe, found[0].sequence if found else 0))
 
     # The reader
@@ -387,7 +388,7 @@ class World:
         self.connection = self.connection._replace(**changes)
 
     def subscribe(self):
-        number, after, after_id, _ = self.connection.command
+        number, after, after_id, _ = self.connection.action
         if self.connection.status:
             self.read_status()
         elif after and (after > self.head or (after_id and all(after_id != m.id for m in self.log))):
@@ -397,19 +398,19 @@ class World:
             self.update(stage="begin", wire=self.log_after(self.cursor))
 
     def begin(self):
-        command = self.connection.command
-        self.update(stage="read" if command.after is None else "backfill")
-        self.tell(Ready(command.stream))
+        action = self.connection.action
+        self.update(stage="read" if action.after is None else "backfill")
+        self.tell(Ready(action.stream))
         self.feed.begin_stream()
 
     def backfill(self):
         if self.active is None:  # The restore has cut this connection.
             self.read_status()
             return
-        after = self.connection.command.after
+        after = self.connection.action.after
         page = self.log_after(after)
         self.update(stage="read", page=page, backfilled=page[-1].sequence if page else after or -1)
-        self.feed.note_page()
+        self.feed.on_backfill_page()
         self.put()
 
     def read(self):
@@ -420,18 +421,18 @@ class World:
         if self.machine.delivering:
             self.streamed |= self.active is not None
         try:
-            stream = str(connection.command.stream)
+            stream = str(connection.action.stream)
             is_new = not self.feed.catching_up or self.feed.catch_up(decoded_frame(message, stream), self.now)
         except UnavailableError as error:
             self.must_yield = False  # The stream is cut before its status, and no ACK is safe to test it with.
-            self.tell(StreamEnded(connection.command.stream, error))
+            self.tell(StreamEnded(connection.action.stream, error))
             return
         if is_new:
             self.update(page=(message,))
             self.put()
 
     def read_status(self):
-        self.tell(StreamEnded(self.connection.command.stream, self.connection.status))
+        self.tell(StreamEnded(self.connection.action.stream, self.connection.status))
 
     def put(self):
         self.now += 1e-6
@@ -440,10 +441,10 @@ class World:
                 self.feed.block_reader()
                 return
             self.update(page=self.connection.page[1:])
-            self.feed.skip_finished()
+            self.feed.skip_marked()
         if up_to := self.connection.backfilled:
             self.update(backfilled=0)
-            self.tell(Backfilled(self.connection.command.stream, max(up_to, 0)))
+            self.tell(Backfilled(self.connection.action.stream, max(up_to, 0)))
 
     # The application
 
@@ -471,16 +472,16 @@ class World:
         self.processed |= {message}
         if not self.feed.mark(generation, message.sequence, message):
             self.require(self.scenario.mode == "default" or self.restored, "a late mark did not count")
-        elif generation == self.ledger.live or self.scenario.mode != "default":
+        elif generation == self.ledger.current_generation or self.scenario.mode != "default":
             self.counted |= {message}
 
     def flush(self):
         self.flushing = self.ledger.marked_up_to, self.promised()
-        self.tell(Notice.FLUSH)
+        self.tell(Trigger.FLUSH)
 
     def stop(self):
         self.stopped = True
-        self.tell(Notice.STOP)
+        self.tell(Trigger.STOP)
 
     def fork(self):
         # Only an ACK can reveal a takeover whose status is still on its way, and there may be none to send.
@@ -490,18 +491,18 @@ class World:
         )
         self.must_yield &= bool(can_ask and not self.restored) or self.machine.phase is Phase.REJECTED
         self.fork_stage = "waiting"
-        self.tell(Notice.FORK_BEGINS)
+        self.tell(Trigger.FORK_BEGINS)
 
     def fork_anyway(self):
         self.fork_stage = "pause_for_fork"
 
     def pause_for_fork(self):
         self.fork_stage = "resume_after_fork"
-        self.tell(Notice.FORK_PAUSES)
+        self.tell(Trigger.FORK_PAUSES)
 
     def resume_after_fork(self):
         self.fork_stage = ""
-        self.tell(Notice.FORK_ENDS)
+        self.tell(Trigger.FORK_ENDS)
 
     # The server
 
@@ -518,7 +519,7 @@ class World:
         self.log += (message,)
         self.posts = max(self.posts - 1, 0)
         self.shift = 0
-        if self.connection and self.connection.command.stream == self.active and not self.connection.status:
+        if self.connection and self.connection.action.stream == self.active and not self.connection.status:
             self.update(wire=(*self.connection.wire, message))
 
     def serve_ack(self, n):
@@ -593,7 +594,7 @@ class World:
 
     @property
     def marks_count(self):
-        return self.scenario.mode != "default" or self.handed_in == self.ledger.live
+        return self.scenario.mode != "default" or self.handed_in == self.ledger.current_generation
 
     def is_done(self, message):
         return message in self.processed or message.sequence <= self.scenario.position
@@ -649,7 +650,7 @@ class World:
         self.require(steps, "nothing more can happen")
         if steps == [("tick",)] and connection and connection.silent == "stream":
             # Before a stream's first frame and after a restore, only a message with a new sequence shows it to be dead.
-            known = max(self.machine.probes.head or 0, self.ledger.newest, self.ledger.seam, connection.read)
+            known = max(self.machine.probes.head or 0, self.ledger.last_handed_out, self.ledger.seam, connection.read)
             if self.head <= known and (self.restored or not connection.read):
                 return ("post",)
         return steps[0]

@@ -30,7 +30,7 @@ def _gather(driver: Driver, batch: list[Delivery], size: int, max_wait: float) -
     deadline = math.inf
     ended_generations = inbox.ended_generations
     room = driver.options.max_queued_bytes
-    while driver.attend():
+    while driver.handle_halt():
         with driver.lock:
             if ended_generations != inbox.ended_generations:  # Their deliveries will come again.
                 ended_generations = inbox.ended_generations

@@ -160,7 +160,7 @@ class Delivery:
 
     @property
     def _service(self) -> Service:
-        service: Service = self._origin.owner.service
+        service: Service = self._origin.driver.service
         return service
 
     @property
@@ -325,7 +325,7 @@ def is_current(delivery: Delivery) -> bool:
 def mark(delivery: Delivery) -> bool:
     """Record it as processed, and return whether that counted. Its subscription's lock must be held."""
     origin = delivery._origin  # noqa: SLF001
-    return not origin.owner.closed and origin.feed.mark(origin.generation, delivery._sequence, delivery._message)  # noqa: SLF001
+    return not origin.driver.closed and origin.feed.mark(origin.generation, delivery._sequence, delivery._message)  # noqa: SLF001
 
 
 def for_attempt(delivery: Delivery, attempt: Attempt, message: Message) -> Delivery:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from ..._process.clock import monotonic
 from ...errors import RpcError, UnavailableError
-from ..rules.events import Notice
+from ..rules.events import Trigger
 from ..rules.feed import Feed
 from ..rules.frames import peek
 from ..threads.driver import Driver
@@ -26,7 +26,7 @@ class _Goal:
     feed: Feed
     head: int
     began_at: float
-    progress_at: float
+    taken_at: float
     """When the application last came back for more."""
     connected_at: float
     """The same, or when the topic was last seen connected, if that is later."""
@@ -49,8 +49,8 @@ def drain(driver: Driver, idle: float) -> Iterator[Delivery]:
 
 def _deliveries(driver: Driver, heads: dict[Feed, int], idle: float) -> Iterator[Delivery]:
     now = monotonic()  # The limits count from the first step of the loop, which may come long after the call.
-    goals = [_Goal(feed, head, began_at=now, progress_at=now, connected_at=now) for feed, head in heads.items()]
-    while driver.attend():
+    goals = [_Goal(feed, head, began_at=now, taken_at=now, connected_at=now) for feed, head in heads.items()]
+    while driver.handle_halt():
         with driver.lock:
             delivery = driver.inbox.take_put_back()
         if delivery:
@@ -67,7 +67,7 @@ def _deliveries(driver: Driver, heads: dict[Feed, int], idle: float) -> Iterator
             yield from _take_rounds(driver, ready)
             now = monotonic()
             for goal in goals:  # The time that the application took is not the server's delay.
-                goal.progress_at = now
+                goal.taken_at = now
                 goal.connected_at = now
 
 
@@ -115,11 +115,11 @@ def _is_drained(driver: Driver, goal: _Goal, idle: float) -> bool:
     if machine.delivering and now >= quiet_at and not _backlog_began(goal):
         if feed.connected and machine.probes.alive_at >= quiet_at:
             return True
-        driver.post([feed], Notice.PROBE_NOW)
+        driver.queue_trigger([feed], Trigger.PROBE_NOW)
 
     timeout = driver.transport.timeout
     # The second limit is for streams that keep failing before they have been quiet for long enough.
-    if now > min(goal.connected_at + timeout, goal.progress_at + 2 * (idle + timeout)):
+    if now > min(goal.connected_at + timeout, goal.taken_at + 2 * (idle + timeout)):
         cause = machine.last_error or "it stalled"
         raise UnavailableError(f"cannot tell whether {feed.topic.slug!r} is drained: {cause}")
     return False
@@ -128,10 +128,10 @@ def _is_drained(driver: Driver, goal: _Goal, idle: float) -> bool:
 def _read_up_to(feed: Feed) -> int:
     ledger = feed.ledger
     if ledger.position is not None:
-        return max(ledger.newest, ledger.position)
-    if ledger.first:  # The cursor counts only once this stream has shown it, since a restore moves it back.
-        return max(ledger.newest, ledger.stored)
-    return ledger.newest
+        return max(ledger.last_handed_out, ledger.position)
+    if ledger.stream_first:  # The cursor counts only once this stream has shown it, since a restore moves it back.
+        return max(ledger.last_handed_out, ledger.stored)
+    return ledger.last_handed_out
 
 
 def _backlog_began(goal: _Goal) -> bool:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from ..._process.clock import monotonic
 from ...errors import ChatError, ClosedError, DeadlineExceededError, UnavailableError
-from ..rules.events import Notice
+from ..rules.events import Trigger
 from ..rules.feed import Feed
 from ..threads.driver import Driver
 
@@ -26,9 +26,15 @@ class _Goal:
     def is_hopeless(self) -> bool:
         """Whether waiting cannot help, because the marks were lost with their generation."""
         ledger = self.feed.ledger
-        if ledger.finished:  # A replay can still store remembered marks, unless an unfinished message is in the way.
+        if (
+            ledger.remembered_marks
+        ):  # A replay can still store remembered marks, unless an unfinished message is in the way.
             return self.feed.ended or (bool(self.feed.frames) and ledger.ackable < self.sequence)
-        return ledger.live is None or ledger.live != self.generation or ledger.ackable < self.sequence
+        return (
+            ledger.current_generation is None
+            or ledger.current_generation != self.generation
+            or ledger.ackable < self.sequence
+        )
 
 
 class Flush:
@@ -40,9 +46,9 @@ class Flush:
 
     def _request(self, feed: Feed) -> _Goal:
         with self._driver.lock:
-            goal = _Goal(feed, feed.ledger.live, feed.ledger.marked_up_to)
+            goal = _Goal(feed, feed.ledger.current_generation, feed.ledger.marked_up_to)
             if not goal.is_reached():
-                self._driver.post([feed], Notice.FLUSH)
+                self._driver.queue_trigger([feed], Trigger.FLUSH)
             return goal
 
     def wait(self, deadline: float) -> None:

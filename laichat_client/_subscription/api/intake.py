@@ -39,10 +39,10 @@ class _Load:
     """Their sum."""
     earlier_size: int = 0
     """The bytes of earlier generations, which the agent keeps until their replays come."""
-    held: bool = False
-    held_at: float | None = None
+    throttled: bool = False
+    throttled_at: float | None = None
     """When flow control first held back the present backlog. ``None`` once that backlog has been taken."""
-    released_at: float = 0.0
+    unthrottled_at: float = 0.0
     """When it last let go."""
 
 
@@ -97,8 +97,8 @@ class Intake:
                 size = load.sizes.pop(sequence, 0)
                 load.size -= size
                 self._total_size -= size
-                if load.held and not self._is_full(load):
-                    self._release(feed, load)
+                if load.throttled and not self._is_full(load):
+                    self._unthrottle(feed, load)
         return counted
 
     def reconnect(self, delivery: Delivery) -> None:
@@ -151,7 +151,9 @@ class Intake:
         """Whether a new message in the delivery's topic would be taken at once. It takes no lock."""
         feed = origin_of(delivery).feed
         return (
-            feed.machine.delivering and feed.connected and not (self._driver.inbox.is_held(feed) or self.is_stopped())
+            feed.machine.delivering
+            and feed.connected
+            and not (self._driver.inbox.is_throttled(feed) or self.is_stopped())
         )
 
     def _admit(self, delivery: Delivery) -> float:
@@ -173,7 +175,7 @@ class Intake:
         load.earlier_size -= replayed
         self._total_size += size - replayed
         if self._is_full(load):
-            self._hold(feed, load)
+            self._throttle(feed, load)
         return arrived_at
 
     def _begin_generation(self, feed: Feed, load: _Load, generation: int) -> None:
@@ -181,8 +183,8 @@ class Intake:
         load.earlier_size += load.size
         load.size = 0
         load.sizes = {}
-        if load.held:
-            self._release(feed, load)
+        if load.throttled:
+            self._unthrottle(feed, load)
 
     def _is_full(self, load: _Load) -> bool:
         """The topics share one budget, but each keeps an even share that no other can take."""
@@ -190,25 +192,25 @@ class Intake:
         over_share = load.size * len(self._loads) >= self._budget
         return len(load.sizes) >= MAX_UNMARKED or (over_budget and over_share)
 
-    def _hold(self, feed: Feed, load: _Load) -> None:
-        load.held = True
-        if load.held_at is None:
-            load.held_at = monotonic()
-        self._driver.inbox.hold(feed)
+    def _throttle(self, feed: Feed, load: _Load) -> None:
+        load.throttled = True
+        if load.throttled_at is None:
+            load.throttled_at = monotonic()
+        self._driver.inbox.throttle(feed)
 
-    def _release(self, feed: Feed, load: _Load) -> None:
-        load.held = False
-        load.released_at = monotonic()
-        self._driver.inbox.release(feed)
+    def _unthrottle(self, feed: Feed, load: _Load) -> None:
+        load.throttled = False
+        load.unthrottled_at = monotonic()
+        self._driver.inbox.unthrottle(feed)
 
 
 def _arrival(load: _Load, delivery: Delivery) -> float:
     """Return the present time, less the part of the message's life for which its topic was held."""
     now = monotonic()
-    if load.held_at is None:
+    if load.throttled_at is None:
         return now
     posted_at = now - delivery.message.age
-    if posted_at > load.released_at:  # Messages come in order, so none that was held back is left.
-        load.held_at = None
+    if posted_at > load.unthrottled_at:  # Messages come in order, so none that was held back is left.
+        load.throttled_at = None
         return now
-    return now - (load.released_at - max(posted_at, load.held_at))
+    return now - (load.unthrottled_at - max(posted_at, load.throttled_at))

@@ -13,7 +13,7 @@ from ..._process import fork, greenlets
 from ..._process.clock import monotonic
 from ..._transport.transport import Transport
 from ...errors import ChatError
-from ..rules.events import Notice
+from ..rules.events import Trigger
 from ..rules.options import ALL_TOPICS, AllTopics, SubscriptionOptions
 from ..threads.driver import Driver
 from ..threads.opening import open_topics
@@ -71,7 +71,7 @@ def close_all(
             _flush(drivers, newly_closed, hurry)
         finally:
             for driver in drivers:
-                driver.post(driver.feeds, Notice.CLOSE)
+                driver.queue_trigger(driver.feeds, Trigger.CLOSE)
             if after_flush:
                 after_flush()
             for driver in drivers:

@@ -65,7 +65,7 @@ class _Deliveries:
         """
         driver = self._driver
         # One delivery is the usual case, and skips the checks of a list.
-        if type(delivery) is Delivery and delivery._origin.owner is driver:  # noqa: SLF001
+        if type(delivery) is Delivery and delivery._origin.driver is driver:  # noqa: SLF001
             with driver.lock:
                 return mark(delivery)
         deliveries = self._own_deliveries(delivery)
@@ -79,7 +79,7 @@ class _Deliveries:
         if strangers := set(map(type, deliveries)) - {Delivery}:
             raise TypeError(f"mark_processed() takes a Delivery or a list of them, not {strangers.pop().__name__}")
         for origin in set(map(origin_of, deliveries)):
-            if origin.owner is not self._driver:
+            if origin.driver is not self._driver:
                 raise ValueError(f"a delivery of {origin.feed.topic.slug!r} belongs to another subscription")
         return deliveries
 

@@ -130,6 +130,3 @@ class Acks:
         held_back = self._sticky and answer.shared_refused and isinstance(answer.error, DeadlineExceededError)
         self.failing_since = math.inf if held_back else min(self.failing_since, now)
         self._look_at = now + _BACKOFF.delay(self.failures)
-
-    def on_rejected(self, ack: Acknowledge) -> None:
-        self.rejected = ack

@@ -29,7 +29,7 @@ class Acknowledge(NamedTuple):
     """Whether to wait only a moment for the stream's own connection, if the shared one fails."""
 
 
-class Question(enum.Enum):
+class ProbeKind(enum.Enum):
     HEAD = enum.auto()
     """Ask History for the newest sequence."""
     NEXT = enum.auto()
@@ -40,7 +40,7 @@ class Question(enum.Enum):
 
 class Probe(NamedTuple):
     stream: int
-    question: Question
+    kind: ProbeKind
     after: int
     deadline: float
     reuse_token: bool
@@ -65,7 +65,7 @@ class Log(NamedTuple):
     text: str
 
 
-Command: TypeAlias = Open | Acknowledge | Probe | Cancel | Fail | Log
+Action: TypeAlias = Open | Acknowledge | Probe | Cancel | Fail | Log
 
 # Events
 
@@ -106,7 +106,7 @@ class ProbeAnswered(NamedTuple):
     error: ChatError | None = None
 
 
-class Notice(enum.Enum):
+class Trigger(enum.Enum):
     """The events that carry no data."""
 
     TICK = enum.auto()
@@ -124,4 +124,4 @@ class Notice(enum.Enum):
     FORK_ENDS = enum.auto()
 
 
-Event: TypeAlias = Ready | Backfilled | StreamEnded | PositionLost | AckAnswered | ProbeAnswered | Notice
+Event: TypeAlias = Ready | Backfilled | StreamEnded | PositionLost | AckAnswered | ProbeAnswered | Trigger

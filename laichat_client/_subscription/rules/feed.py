@@ -19,7 +19,7 @@ from ..._arguments import MAX_SEQUENCE
 from ..._proto import chat_pb2 as pb
 from ...errors import UnavailableError
 from ...models import Message, Topic
-from .events import Command, Event, Log, Open, Probe
+from .events import Action, Event, Log, Open, Probe
 from .frames import LARGE_BYTES, Frame, decode, decode_early, peek, posted_at
 from .ledger import Ledger, Posted
 from .machine import Inputs, Machine, Phase
@@ -35,18 +35,18 @@ class Origin:
 
     feed: Feed
     generation: int
-    owner: Any
+    driver: Any
     """The subscription's driver. The rules only pass it on."""
 
     @property
     def is_current(self) -> bool:
         """Whether the generation is still live."""
-        return self.generation == self.feed.ledger.live
+        return self.generation == self.feed.ledger.current_generation
 
 
-Handout: TypeAlias = Any
+OpaqueDelivery: TypeAlias = Any
 """A ``Delivery``. That class makes calls, so it belongs to ``api``, and the layers below never look into one."""
-MakeHandout: TypeAlias = Callable[[Message, bool, Origin, int, int], Handout]
+MakeDelivery: TypeAlias = Callable[[Message, bool, Origin, int, int], OpaqueDelivery]
 """Takes a message, whether it is a replay, its origin, its sequence and the size of its frame."""
 
 
@@ -72,8 +72,8 @@ class Feed:
         ledger: Ledger,
         *,
         bounds: Bounds,
-        owner: object,
-        make_handout: MakeHandout,
+        driver: object,
+        make_delivery: MakeDelivery,
         wake_machine: Callable[[Feed], None],
         wake_reader: Callable[[Feed], None],
     ) -> None:
@@ -92,8 +92,8 @@ class Feed:
         self._bounds = bounds
         self._wake_machine = wake_machine
         self._wake_reader = wake_reader
-        self._make_handout = make_handout
-        self._origin = Origin(self, 0, owner)
+        self._make_delivery = make_delivery
+        self._origin = Origin(self, 0, driver)
         self._wants_marks = False  # A copy of the machine's answer, so that a mark costs one lookup.
         # Two counters, so that the reader and the consumers write one each.
         self._bytes_in = 0
@@ -101,19 +101,19 @@ class Feed:
 
     # The machine's side
 
-    def handle(self, event: Event, now: float) -> list[Command]:
-        """Show the machine an event, and return its commands."""
-        generation = self.ledger.live
+    def handle(self, event: Event, now: float) -> list[Action]:
+        """Show the machine an event, and return its actions."""
+        generation = self.ledger.current_generation
         was_ended = self.ended
-        commands = self.machine.handle(event, now, Inputs(self.frame_at, self.reader_blocked, self._bounds.topic_count))
+        actions = self.machine.handle(event, now, Inputs(self.frame_at, self.reader_blocked, self._bounds.topic_count))
         stream_ended = self.accepting and not self.machine.delivering
-        generation_ended = generation is not None and generation != self.ledger.live
+        generation_ended = generation is not None and generation != self.ledger.current_generation
         if stream_ended or generation_ended:
             self._drop_frames()
         self._wants_marks = self.machine.wants_marks
         if self.ended and not was_ended:
-            commands += self._warn_of_stranded_messages()
-        return commands
+            actions += self._warn_of_stranded_messages()
+        return actions
 
     @property
     def ended(self) -> bool:
@@ -122,7 +122,7 @@ class Feed:
     @property
     def connected(self) -> bool:
         """A fork's pause does not count as a loss of the connection. This needs no lock."""
-        return self.ledger.live is not None and self.machine.probes.outage_at <= self.frame_at
+        return self.ledger.current_generation is not None and self.machine.probes.outage_at <= self.frame_at
 
     def probe_after(self, probe: Probe) -> int:
         """Return the highest sequence that has arrived. The machine does not know of the queued ones."""
@@ -142,7 +142,7 @@ class Feed:
             self._wake_machine(self)
             self._wants_marks = False
 
-    def _warn_of_stranded_messages(self) -> list[Command]:
+    def _warn_of_stranded_messages(self) -> list[Action]:
         stranded = self.ledger.stranded()
         if stranded is None:
             return []
@@ -158,9 +158,9 @@ class Feed:
 
     # The reader's side
 
-    def require_current(self, command: Open) -> None:
+    def require_current(self, open_action: Open) -> None:
         """Raise if the machine has given up the stream that it asked for. This needs no lock."""
-        if self.machine.stream.number != command.stream:
+        if self.machine.stream.number != open_action.stream:
             raise UnavailableError("the stream was cancelled")
 
     def begin_stream(self) -> None:
@@ -168,12 +168,12 @@ class Feed:
         self.accepting = self.machine.delivering
         self._bytes_out = self._bytes_in  # The last stream's frames were dropped without being counted.
         if self._origin.generation != self.ledger.generation:
-            self._origin = Origin(self, self.ledger.generation, self._origin.owner)
+            self._origin = Origin(self, self.ledger.generation, self._origin.driver)
 
     @property
     def catching_up(self) -> bool:
         """Whether the stream's next frame must go through ``catch_up``."""
-        return self.accepting and not self.ledger.joined
+        return self.accepting and not self.ledger.reached_seam
 
     def catch_up(self, frame: pb.DeliveryMessage, now: float, *, after_gap: bool = False) -> bool:
         """Show the ledger a frame that may repeat what the generation has, and return whether it is new."""
@@ -196,12 +196,12 @@ class Feed:
         if self.frames:
             last = decode(self.frames[-1]).message
             return (last.sequence, last.id) if last.sequence else None
-        if ledger.newest or ledger.position is not None:
-            return ledger.newest, ledger.newest_id
+        if ledger.last_handed_out or ledger.position is not None:
+            return ledger.last_handed_out, ledger.last_handed_out_id
         # Not `stored`: that can lie beyond every message handed out, where no id would show a restore.
         return (ledger.server_cursor, ledger.earlier_id) if ledger.server_cursor else None
 
-    def note_page(self) -> None:
+    def on_backfill_page(self) -> None:
         """A backfill has brought a page, which replaces the messages of earlier streams."""
         if self.accepting:
             self.ledger.expect_no_replay()
@@ -255,15 +255,15 @@ class Feed:
 
     # The application's side
 
-    def take(self, up_to: int = MAX_SEQUENCE) -> Handout | None:
+    def take(self, up_to: int = MAX_SEQUENCE) -> OpaqueDelivery | None:
         """Hand out the next message, if there is one up to that sequence."""
         frames = self.frames
         ledger = self.ledger
         while frames:
             frame = frames[0]
-            replaying = ledger.finished and ledger.replaying
-            if replaying:
-                self.skip_finished()  # The reader appends before it takes the lock, so it may not have looked yet.
+            marks_ahead = ledger.remembered_marks and ledger.has_marks_ahead
+            if marks_ahead:
+                self.skip_marked()  # The reader appends before it takes the lock, so it may not have looked yet.
                 if not frames or frames[0] is not frame:
                     continue
             decoded = decode(frame)
@@ -275,25 +275,25 @@ class Feed:
             if sequence:  # A marker has none.
                 # Into the ledger before it leaves the queue: wherever Ctrl-C strikes, no ACK can pass it.
                 posted = frame if size < _KEPT_FRAME_BYTES else posted_at(message)
-                ledger.deliver(sequence, message.id, posted)  # type: ignore[arg-type]  # A small frame is bytes.
+                ledger.hand_out(sequence, message.id, posted)  # type: ignore[arg-type]  # A small frame is bytes.
             self._bytes_out += size
             frames.popleft()
-            if replaying:
-                self.skip_finished()
+            if marks_ahead:
+                self.skip_marked()
             if self.reader_blocked:
                 self._unblock_reader_if_half_empty()
             if sequence:
-                return self._make_handout(Message(message), decoded.replay, self._origin, sequence, size)
+                return self._make_delivery(Message(message), decoded.replay, self._origin, sequence, size)
         if self.reader_blocked:  # In case Ctrl-C has cut the last take short.
             self._unblock_reader_if_half_empty()
         return None
 
-    def skip_finished(self) -> None:
+    def skip_marked(self) -> None:
         """Pass over replays of marked messages at the front, so that they are acknowledged without a ``get``."""
         frames = self.frames
-        while frames and self.ledger.replaying:
+        while frames and self.ledger.has_marks_ahead:
             message = peek(frames[0])
-            if not self.ledger.skip_if_finished(message.sequence, message.id):
+            if not self.ledger.skip_if_marked(message.sequence, message.id):
                 return
             self._bytes_out += len(frames.popleft())
             self._unblock_reader_if_half_empty()
@@ -301,10 +301,10 @@ class Feed:
 
     def mark(self, generation: int, sequence: int, message: Message) -> bool:
         """Record a delivery as processed, and return whether that counts."""
-        if generation == self.ledger.live:
+        if generation == self.ledger.current_generation:
             self.ledger.mark(sequence)
         elif not self.ended and self.ledger.mark_late(generation, sequence, message.id):
-            self.skip_finished()
+            self.skip_marked()
         else:
             return False
         if self._wants_marks:
@@ -314,8 +314,10 @@ class Feed:
     def is_stored(self, sequence: int) -> bool:
         """Whether the marks up to this sequence need no further ACK, as far as they can be acknowledged at all."""
         if self.machine.delivering:
-            self.skip_finished()
-            sequence = min(sequence, self.ledger.reach(self.machine.probes.head, unfinished_queued=bool(self.frames)))
+            self.skip_marked()
+            sequence = min(
+                sequence, self.ledger.flush_limit(self.machine.probes.head, unmarked_queued=bool(self.frames))
+            )
         return self.machine.is_stored(sequence, self.reader_blocked)
 
     def stats(self, wall_time: float) -> SubscriptionStats:

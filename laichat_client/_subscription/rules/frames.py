@@ -60,10 +60,10 @@ def from_history(messages: list[bytes]) -> list[bytes]:
     return [_replay_header(len(message)) + message for message in messages]
 
 
-def frame_like(model: pb.DeliveryMessage, message: bytes) -> bytes:
+def frame_like(like: pb.DeliveryMessage, message: bytes) -> bytes:
     """Turn an encoded message into a frame that is a replay if the model is one."""
     frame = pb.RawDeliveryMessage(message=message).SerializeToString()
-    return _REPLAY + frame if model.replay else frame
+    return _REPLAY + frame if like.replay else frame
 
 
 @lru_cache(4096)

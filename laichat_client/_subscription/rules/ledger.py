@@ -17,7 +17,7 @@ from __future__ import annotations
 from typing import TypeAlias
 
 from ..._arguments import MAX_SEQUENCE
-from .finished import UNFINISHED, Finished, fingerprint
+from .remembered_marks import NOT_MARKED, RememberedMarks, fingerprint
 
 Posted: TypeAlias = float | bytes
 """When a message was posted, or a frame that says so. The ledger only keeps it, for the lag."""
@@ -26,11 +26,11 @@ Posted: TypeAlias = float | bytes
 class Ledger:
     def __init__(self, remember: bool = False, position: int | None = None, *, borrowed: bool = False) -> None:
         self.generation = 0
-        self.live: int | None = None
+        self.current_generation: int | None = None
         """The generation whose marks count, or ``None`` between generations."""
-        self.newest = 0
+        self.last_handed_out = 0
         """The last sequence that this generation handed out."""
-        self.newest_id = ""
+        self.last_handed_out_id = ""
         self.earlier_id = ""
         """The id of the last message that an ended generation handed out."""
         self.unmarked: dict[int, tuple[int, Posted]] = {}
@@ -56,7 +56,7 @@ class Ledger:
         self._backfilled_to: int | None = None  # Where the last complete backfill ended.
 
         self._always_remembered = remember or position is not None
-        self.finished = Finished() if self._always_remembered else None
+        self.remembered_marks = RememberedMarks() if self._always_remembered else None
         self._lost_marks: dict[int, int] = {}  # For each mark that did not count, the generation that lost it.
         self.start_stream()
 
@@ -64,12 +64,12 @@ class Ledger:
 
     def begin(self) -> None:
         self.generation += 1
-        self.live = self.generation
-        self.newest = self.position or 0
-        self.newest_id = self.position_id
+        self.current_generation = self.generation
+        self.last_handed_out = self.position or 0
+        self.last_handed_out_id = self.position_id
 
     def start_stream(self, seam: int = 0, seam_id: str = "") -> None:
-        self.first = 0
+        self.stream_first = 0
         """The first sequence that the stream delivered. The server's cursor was below it."""
         self.ceiling = 0
         """The highest sequence that this stream may acknowledge."""
@@ -81,62 +81,58 @@ class Ledger:
 
         ``after_gap`` says that the frames before this one may have been lost.
         """
-        if not self.first:
-            self._note_first_frame(sequence, subscription_id, after_gap)
+        if not self.stream_first:
+            self._record_first_frame(sequence, subscription_id, after_gap)
         if sequence < self.seam:
             if not self.seam_id:  # With an id to compare, nothing is acknowledged until it has matched.
                 self.ceiling = sequence
-        elif self.seam_id and self.first <= self.seam and (sequence, message_id) != (self.seam, self.seam_id):
+        elif self.seam_id and self.stream_first <= self.seam and (sequence, message_id) != (self.seam, self.seam_id):
             return False
         else:
             self.ceiling = MAX_SEQUENCE
         return True
 
-    def _note_first_frame(self, sequence: int, subscription_id: str, after_gap: bool) -> None:
-        self.first = sequence
+    def _record_first_frame(self, sequence: int, subscription_id: str, after_gap: bool) -> None:
+        self.stream_first = sequence
         self.last_subscription_id = subscription_id
         self.expect_no_replay()
         if self.server_cursor >= sequence:  # The database was restored, and the cursor went back with it.
             self.server_cursor = 0
         # A stream begins right after the cursor. If its first frames were lost, this one does not show where that is.
-        self._note_stored(self.server_cursor if after_gap else sequence - 1)
+        self._set_stored(self.server_cursor if after_gap else sequence - 1)
 
     @property
     def subscription_id(self) -> str:
         """That of the current stream, which is known once it has delivered."""
-        return (self.last_subscription_id or "") if self.first else ""
+        return (self.last_subscription_id or "") if self.stream_first else ""
 
     @property
-    def joined(self) -> bool:
+    def reached_seam(self) -> bool:
         """Whether the stream has reached the seam, so that all its further frames are new."""
         return self.ceiling == MAX_SEQUENCE
 
     def end(self) -> None:
         """End the generation. Its unmarked messages will be handed out again."""
-        if self.live is None:
+        if self.current_generation is None:
             return
         if due := self.due:
-            self._note_lost_mark(due, self.generation)
+            self._record_lost_mark(due, self.generation)
         # A backfill that no stream has repeated cannot be acknowledged, so no ACK of it is missing.
-        if self.ackable and (self.position is None or self.first):
+        if self.ackable and (self.position is None or self.stream_first):
             self.unconfirmed_ack = self.ackable if self.ackable > self.stored else 0
         if self.position is not None:
             self.position = self.ackable
-            self.position_id = self.newest_id
-        if self.finished:
+            self.position_id = self.last_handed_out_id
+        if self.remembered_marks:
             for sequence in self.unmarked:
-                self.finished.set(sequence, UNFINISHED)
+                self.remembered_marks.set(sequence, NOT_MARKED)
         self.awaiting_replay = self.unmarked or self.awaiting_replay
-        self.earlier_id = self.newest_id or self.earlier_id
-        self.live = None
-        self.newest = 0
-        self.newest_id = ""
+        self.earlier_id = self.last_handed_out_id or self.earlier_id
+        self.current_generation = None
+        self.last_handed_out = 0
+        self.last_handed_out_id = ""
         self.unmarked = {}
         self.start_stream()
-
-    def disown(self) -> None:
-        """Let no mark count in a forked child. Unlike ``end``, this reads nothing that a thread may have left torn."""
-        self.live = None
 
     def expect_replay(self, sequence: int, posted: Posted) -> None:
         """Note a message that was received, and then dropped before it was handed out."""
@@ -150,8 +146,8 @@ class Ledger:
 
     def backfill_start(self) -> tuple[int | None, str]:
         """Return the sequence after which a new stream needs a backfill, if it does, and an id to check."""
-        if self.position is not None and self.live is not None:  # A fork has replaced the stream.
-            return self.newest, self.newest_id
+        if self.position is not None and self.current_generation is not None:  # A fork has replaced the stream.
+            return self.last_handed_out, self.last_handed_out_id
         return self.position, self.position_id
 
     def end_backfill(self, sequence: int) -> None:
@@ -166,7 +162,7 @@ class Ledger:
         self.position_id = ""
         self._backfilled_to = None
 
-    def return_position(self, cursor: int) -> None:
+    def give_back_position(self, cursor: int) -> None:
         """Give up a borrowed position once the server's cursor is as good."""
         if self.borrowed_position and cursor >= self.ackable:
             self.borrowed_position = False
@@ -192,34 +188,34 @@ class Ledger:
 
     # Messages
 
-    def deliver(self, sequence: int, message_id: str, posted: Posted) -> None:
-        if sequence > self.newest:
-            self.unmarked[sequence] = (self.newest, posted)
-            self.newest = sequence
-            self.newest_id = message_id
+    def hand_out(self, sequence: int, message_id: str, posted: Posted) -> None:
+        if sequence > self.last_handed_out:
+            self.unmarked[sequence] = (self.last_handed_out, posted)
+            self.last_handed_out = sequence
+            self.last_handed_out_id = message_id
         else:
             # The proto promises ascending order. If a server breaks it, no further ACK may pass this message.
             self.unmarked = dict(sorted({sequence: (0, posted), **self.unmarked}.items()))
-        if self.finished:
-            self.finished.set(sequence, fingerprint(message_id))
+        if self.remembered_marks:
+            self.remembered_marks.set(sequence, fingerprint(message_id))
             self.unconfirmed_ack = 0  # The replay has reached the application, so flush must not wait for more of it.
 
     @property
-    def replaying(self) -> bool:
+    def has_marks_ahead(self) -> bool:
         """Whether the next message may be one that was finished before."""
-        return self.finished is not None and self.finished.highest > self.newest
+        return self.remembered_marks is not None and self.remembered_marks.highest > self.last_handed_out
 
-    def skip_if_finished(self, sequence: int, message_id: str) -> bool:
+    def skip_if_marked(self, sequence: int, message_id: str) -> bool:
         """Count a replayed message as handed out and marked, if it was finished before."""
-        if not self.finished or sequence <= self.newest:
+        if not self.remembered_marks or sequence <= self.last_handed_out:
             return False
-        known = self.finished.get(sequence)
+        known = self.remembered_marks.get(sequence)
         if known == fingerprint(message_id):
-            self.newest = sequence
-            self.newest_id = message_id
+            self.last_handed_out = sequence
+            self.last_handed_out_id = message_id
             return True
-        if known != UNFINISHED:  # Another message has its sequence, so a restore has removed all from here on.
-            self.finished.forget_from(sequence)
+        if known != NOT_MARKED:  # Another message has its sequence, so a restore has removed all from here on.
+            self.remembered_marks.forget_from(sequence)
         return False
 
     def mark(self, sequence: int) -> None:
@@ -229,22 +225,22 @@ class Ledger:
     def mark_late(self, generation: int, sequence: int, message_id: str) -> bool:
         """Record a delivery of an ended generation as processed, and return whether that counts."""
         if sequence > self.stored:
-            self._note_lost_mark(sequence, generation)
-        if not self.finished:
+            self._record_lost_mark(sequence, generation)
+        if not self.remembered_marks:
             return False
         self.awaiting_replay.pop(sequence, None)
         if sequence in self.unmarked:  # Its replay has been handed out already.
-            same_message = self.finished.get(sequence) == fingerprint(message_id)
+            same_message = self.remembered_marks.get(sequence) == fingerprint(message_id)
             if same_message:
                 del self.unmarked[sequence]
             return same_message
-        passed = max(self.newest, self.stored if self.position is None else self.position)
-        return sequence <= passed or self.finished.set(sequence, fingerprint(message_id))
+        passed = max(self.last_handed_out, self.stored if self.position is None else self.position)
+        return sequence <= passed or self.remembered_marks.set(sequence, fingerprint(message_id))
 
-    def _note_lost_mark(self, sequence: int, generation: int) -> None:
+    def _record_lost_mark(self, sequence: int, generation: int) -> None:
         """A mark that is lost twice shows a handler that takes longer than a stream lives, so start to remember."""
-        if not self.finished and self._lost_marks.setdefault(sequence, generation) != generation:
-            self.finished = Finished()
+        if not self.remembered_marks and self._lost_marks.setdefault(sequence, generation) != generation:
+            self.remembered_marks = RememberedMarks()
             self._lost_marks = {}
 
     # Acknowledging
@@ -254,7 +250,7 @@ class Ledger:
         """The end of the unbroken run of marked messages."""
         for before, _ in self.unmarked.values():
             return before
-        return self.newest
+        return self.last_handed_out
 
     @property
     def due(self) -> int:
@@ -265,33 +261,35 @@ class Ledger:
     @property
     def repeatable(self) -> int:
         """A sequence whose ACK changes nothing, and so only tests that the stream is still the active one, or 0."""
-        if self.first and self.server_cursor <= max(self.first, self.ackable):
+        if self.stream_first and self.server_cursor <= max(self.stream_first, self.ackable):
             return self.server_cursor
         return 0
 
     @property
     def marked_up_to(self) -> int:
         """The sequence that ``flush`` must see stored."""
-        if not self.finished:
+        if not self.remembered_marks:
             return self.ackable or self.unconfirmed_ack
         if self.unmarked:
             return self.ackable
-        return max(self.finished.end_of_run(max(self.newest, self.position or 0)), self.unconfirmed_ack)
+        return max(
+            self.remembered_marks.end_of_run(max(self.last_handed_out, self.position or 0)), self.unconfirmed_ack
+        )
 
-    def reach(self, head: int | None, *, unfinished_queued: bool) -> int:
+    def flush_limit(self, head: int | None, *, unmarked_queued: bool) -> int:
         """Return how far the stream can acknowledge remembered marks. After a restore, some are never replayed."""
-        if not self.finished or (self.unconfirmed_ack and not self._always_remembered):
+        if not self.remembered_marks or (self.unconfirmed_ack and not self._always_remembered):
             return MAX_SEQUENCE  # Those marks were lost, and a flush must say so.
-        if self.unmarked or unfinished_queued:
+        if self.unmarked or unmarked_queued:
             return self.ackable
-        return MAX_SEQUENCE if head is None else max(head, self.newest)
+        return MAX_SEQUENCE if head is None else max(head, self.last_handed_out)
 
     def confirm(self, cursor: int) -> None:
         """Record the cursor that the server returned for an ACK."""
         self.server_cursor = max(self.server_cursor, cursor)
-        self._note_stored(max(self.stored, cursor))
+        self._set_stored(max(self.stored, cursor))
 
-    def _note_stored(self, sequence: int) -> None:
+    def _set_stored(self, sequence: int) -> None:
         self.stored = sequence
         if sequence >= self.unconfirmed_ack:
             self.unconfirmed_ack = 0
@@ -301,5 +299,7 @@ class Ledger:
         """Drop what is remembered about messages that will not come again."""
         if self._lost_marks:
             self._lost_marks = {key: value for key, value in self._lost_marks.items() if key > self.stored}
-        if self.finished and not self.borrowed_position:  # A restore sends a borrowed position back to the start.
-            self.finished.forget_up_to(self.stored if self.position is None else self.ackable)
+        if (
+            self.remembered_marks and not self.borrowed_position
+        ):  # A restore sends a borrowed position back to the start.
+            self.remembered_marks.forget_up_to(self.stored if self.position is None else self.ackable)

@@ -1,6 +1,6 @@
 r"""Every phase and timer of one topic's subscription. No threads, gRPC or clock.
 
-``handle`` takes an event and the time, and returns commands for threads to carry out. ``next_deadline``
+``handle`` takes an event and the time, and returns actions for threads to carry out. ``next_deadline``
 says when it wants a TICK. Frames and marks bypass it: they go straight to the inbox and the ledger.
 ``acks`` and ``probes`` have the rules for those calls.
 
@@ -51,18 +51,18 @@ from ...errors import (
 from .acks import Acks
 from .events import (
     AckAnswered,
+    Action,
     Backfilled,
     Cancel,
-    Command,
     Event,
     Fail,
     Log,
-    Notice,
     Open,
     PositionLost,
     ProbeAnswered,
     Ready,
     StreamEnded,
+    Trigger,
 )
 from .ledger import Ledger
 from .probes import Probes
@@ -88,7 +88,7 @@ class Phase(enum.Enum):
 
 
 @dataclass(frozen=True)
-class Rules:
+class MachineSettings:
     slug: str
     timeout: float
     probe_interval: float
@@ -120,58 +120,55 @@ class Stream:
 
 
 class Machine:
-    def __init__(self, rules: Rules, ledger: Ledger, policy: RetryPolicy) -> None:
+    def __init__(self, settings: MachineSettings, ledger: Ledger, policy: RetryPolicy) -> None:
         self.phase = Phase.BACKOFF
         self.stream = Stream(0, 0.0)
-        self.acks = Acks(ledger, rules.timeout)
-        self.probes = Probes(ledger, rules.probe_interval, rules.timeout)
+        self.acks = Acks(ledger, settings.timeout)
+        self.probes = Probes(ledger, settings.probe_interval, settings.timeout)
         self.last_error: ChatError | None = None
         self.failure: ChatError | None = None
         """The error that has ended this topic, if one has."""
         self.quiet_since = 0.0
         """The time of the last frame, or a later one before which silence proves nothing."""
 
-        self._rules = rules
+        self._settings = settings
         self._ledger = ledger
         self._policy = policy
         self._phase_ends_at = 0.0  # LIVE and ENDED have no such time.
         self._failed_streams = 0
         self._stopped = False
         self._forking = False
-        self._paused = False  # A fork has cancelled the stream, and the next one continues its generation.
+        self._paused_for_fork = False  # A fork has cancelled the stream, and the next one continues its generation.
         self._oldest_unmarked = 0
         self._unmarked_since = math.inf
-        self._wake_at = math.inf
+        self.next_deadline = math.inf
 
         # These belong to the event in hand.
         self._now = 0.0
         self._inputs = Inputs(0.0, False, 1)
-        self._commands: list[Command] = []
+        self._actions: list[Action] = []
 
-    def handle(self, event: Event, now: float, inputs: Inputs) -> list[Command]:
+    def handle(self, event: Event, now: float, inputs: Inputs) -> list[Action]:
         self._now = now
         self._inputs = inputs
-        self._commands = []
+        self._actions = []
         self.quiet_since = max(self.quiet_since, inputs.frame_at)
-        if now > self._wake_at + OVERSLEPT:  # The process was suspended, so the silence was our own.
+        if now > self.next_deadline + OVERSLEPT:  # The process was suspended, so the silence was our own.
             self.quiet_since = now
-        self.probes.note_progress()
+        self.probes.reset_patience_after_new_message()
 
         if self.phase is not Phase.ENDED:
             self._react(event)
-        while action := self._due_action():
-            action()
+        while callback := self._due_callback():
+            callback()
         self._warn_of_forgotten_mark()
-        self._wake_at = min((at for at, _ in self._timers()), default=math.inf)
-        return self._commands
-
-    def next_deadline(self) -> float:
-        return self._wake_at
+        self.next_deadline = min((at for at, _ in self._timers()), default=math.inf)
+        return self._actions
 
     def disown(self) -> None:
-        """End in a forked child. There is no command, since the stream belongs to the parent."""
+        """End in a forked child. There is no action, since the stream belongs to the parent."""
         self.phase = Phase.ENDED
-        self._ledger.disown()
+        self._ledger.current_generation = None
 
     # What threads ask
 
@@ -187,14 +184,16 @@ class Machine:
     @property
     def settled(self) -> bool:
         """Whether a new stream has had its chance to deliver: a frame has come, or the head's answer has."""
-        return self.delivering and bool(self._ledger.first or self.probes.head_asked or self.stream.backfilling)
+        return self.delivering and bool(
+            self._ledger.stream_first or self.probes.head_answered or self.stream.backfilling
+        )
 
     def is_stored(self, sequence: int, reader_blocked: bool) -> bool:
         """Whether marks up to this sequence need no further ACK."""
         ledger = self._ledger
         if ledger.position is not None and ledger.last_subscription_id is None:
             # Backfilled messages can be acknowledged only if the stream delivers them too.
-            return self.settled or ledger.live is None
+            return self.settled or ledger.current_generation is None
         # A backfill that waits for room holds up every ACK, so the application must not wait for one.
         return ledger.stored >= sequence or (self.stream.backfilling and reader_blocked)
 
@@ -207,7 +206,7 @@ class Machine:
         return self.settled and self.is_stored(self._ledger.ackable, reader_blocked)
 
     def not_ready(self) -> ChatError:
-        return DeadlineExceededError(f"the server did not confirm the subscription to {self._rules.slug!r} in time")
+        return DeadlineExceededError(f"the server did not confirm the subscription to {self._settings.slug!r} in time")
 
     # Events
 
@@ -219,7 +218,7 @@ class Machine:
             case Backfilled(number, up_to) if number == current and self.delivering:
                 self._ledger.end_backfill(up_to)
                 self.stream.backfilling = False
-                self._ask_for_head()
+                self._probe_head()
             case StreamEnded(_, RpcError(code="ABORTED")):  # This counts even if we have just cancelled that stream.
                 self._lose_stream(self._replaced("another subscriber with the same token took over"))
             case StreamEnded(number, error) if number == current:
@@ -232,40 +231,42 @@ class Machine:
                 self._on_ack_failed(event, error)
             case ProbeAnswered(probe) if probe == self.probes.in_flight:
                 self._on_probe_answered(event)
-            case Notice():
-                self._on_notice(event)
+            case Trigger():
+                self._on_trigger(event)
 
-    def _on_notice(self, notice: Notice) -> None:
-        match notice:
-            case Notice.MARKED if self.delivering:
+    def _on_trigger(self, trigger: Trigger) -> None:
+        match trigger:
+            case Trigger.MARKED if self.delivering:
                 self.acks.on_marked(self._now, self._inputs.topic_count)
-            case Notice.FLUSH:
+            case Trigger.FLUSH:
                 self.acks.on_flush()
-            case Notice.PROBE_NOW if self.phase is Phase.LIVE and self.probes.may_hurry(self._now):
+            case Trigger.PROBE_NOW if self.phase is Phase.LIVE and self.probes.may_hurry(self._now):
                 self._suspect()
-            case Notice.STOP:
+            case Trigger.STOP:
                 self._stopped = True
-                if self._ledger.live is None:  # A new stream could evict the subscriber that follows this one.
+                if (
+                    self._ledger.current_generation is None
+                ):  # A new stream could evict the subscriber that follows this one.
                     self._end()
-            case Notice.CLOSE:
+            case Trigger.CLOSE:
                 self._end()
-            case Notice.FORK_BEGINS:
+            case Trigger.FORK_BEGINS:
                 self._forking = True
-            case Notice.FORK_PAUSES:
-                self._pause()
-            case Notice.FORK_ENDS:
+            case Trigger.FORK_PAUSES:
+                self._pause_for_fork()
+            case Trigger.FORK_ENDS:
                 self._forking = False
 
     # Timers
 
-    def _due_action(self) -> Callable[[], None] | None:
-        for at, action in self._timers():
+    def _due_callback(self) -> Callable[[], None] | None:
+        for at, callback in self._timers():
             if at <= self._now:
-                return action
+                return callback
         return None
 
     def _timers(self) -> Iterator[tuple[float, Callable[[], None]]]:
-        """Yield all that is scheduled. Each action moves or removes its own timer."""
+        """Yield all that is scheduled. Each callback moves or removes its own timer."""
         if self.phase is Phase.BACKOFF and not self._forking:
             yield self._phase_ends_at, self._open
         elif self.phase is Phase.OPENING:
@@ -275,9 +276,9 @@ class Machine:
         elif self.phase is Phase.SUSPECT:
             if self.quiet_since > self.probes.suspected_at:
                 yield 0.0, self._trust
-            yield self._phase_ends_at, self._cut_silent_stream
+            yield self._phase_ends_at, self._drop_silent_stream
             if not self.probes.in_flight:
-                yield self.probes.next_at, self._probe
+                yield self.probes.next_at, self._probe_suspect
         elif self.phase is Phase.REJECTED:
             yield min(self.quiet_since + REJECTED_SILENCE, self._phase_ends_at), self._give_up_on_status
 
@@ -291,26 +292,26 @@ class Machine:
     def _open(self) -> None:
         ledger = self._ledger
         self._next_stream(Phase.OPENING)
-        self.stream.reuse_token = self._paused
-        self._paused = False
-        timeout = self._rules.timeout
+        self.stream.reuse_token = self._paused_for_fork
+        self._paused_for_fork = False
+        timeout = self._settings.timeout
         if not ledger.generation:  # subscribe(timeout=...) may allow the first stream longer than the client does.
-            timeout = max(timeout, self._rules.first_timeout or 0)
+            timeout = max(timeout, self._settings.first_timeout or 0)
         self._phase_ends_at = self._now + timeout
         after, after_id = ledger.backfill_start()
-        self._commands.append(Open(self.stream.number, after, after_id, self.stream.reuse_token))
+        self._actions.append(Open(self.stream.number, after, after_id, self.stream.reuse_token))
 
     def _on_ready(self) -> None:
         ledger = self._ledger
-        if ledger.live is None:
+        if ledger.current_generation is None:
             ledger.begin()
-        ledger.start_stream(ledger.newest, ledger.newest_id)
+        ledger.start_stream(ledger.last_handed_out, ledger.last_handed_out_id)
         self.phase = Phase.LIVE
         self.quiet_since = self._now
         self.stream.ready_at = self._now
         self._policy.token_accepted()
         if ledger.position is None:
-            self._ask_for_head()
+            self._probe_head()
         else:
             self.stream.backfilling = True
 
@@ -323,9 +324,9 @@ class Machine:
     def _lose_stream(self, error: ChatError, *, silent: bool = False) -> None:
         """Reconnect after this error, or end."""
         # A topic that ALL_TOPICS found later counts as ready: the other topics have shown that the setup works.
-        was_ready = self._ledger.generation > 0 or self._rules.first_timeout is None
+        was_ready = self._ledger.generation > 0 or self._settings.first_timeout is None
         if isinstance(error, SubscriptionReplacedError):
-            transient = self._rules.reconnect_when_replaced
+            transient = self._settings.reconnect_when_replaced
         elif was_ready:
             transient = self._policy.should_retry(error, self._now)
         else:
@@ -337,7 +338,7 @@ class Machine:
         if not transient:
             self.failure = error
             self._end()
-            self._commands.append(Fail(error))
+            self._actions.append(Fail(error))
             return
 
         stream = self.stream
@@ -348,21 +349,21 @@ class Machine:
             self._failed_streams += 1
         # Streams end in normal operation, so only silence and a lasting outage get a warning.
         alarming = silent or (was_ready and self._failed_streams == FAILED_STREAMS_TO_WARN)
-        self._log(WARNING if alarming else INFO, f"reconnecting to {self._rules.slug!r} after: {error}")
+        self._log(WARNING if alarming else INFO, f"reconnecting to {self._settings.slug!r} after: {error}")
         self._ledger.end()
         self._cancel(Phase.BACKOFF, silent=silent)
         # Time spent waiting in vain for the ready marker counts toward the pause.
         since = stream.opened_at if stream.ready_at == math.inf else self._now
-        self._phase_ends_at = since + self._rules.reconnect.delay(max(self._failed_streams, 1))
+        self._phase_ends_at = since + self._settings.reconnect.delay(max(self._failed_streams, 1))
 
-    def _pause(self) -> None:
+    def _pause_for_fork(self) -> None:
         if self.phase is Phase.REJECTED:  # Closing the connection hides the status, so assume the worst.
             self._lose_stream(self._replaced("an ACK was rejected during a fork, so another stream may own"))
         elif self.phase is not Phase.BACKOFF:
             self._cancel(Phase.BACKOFF)
-            self._ledger.start_stream(self._ledger.newest, self._ledger.newest_id)
+            self._ledger.start_stream(self._ledger.last_handed_out, self._ledger.last_handed_out_id)
             self._phase_ends_at = 0.0
-            self._paused = True
+            self._paused_for_fork = True
 
     def _end(self) -> None:
         self._ledger.end()
@@ -370,7 +371,7 @@ class Machine:
 
     def _cancel(self, phase: Phase, *, silent: bool = False) -> None:
         self._next_stream(phase)  # The number moves on, so that late events of the cancelled stream are ignored.
-        self._commands.append(Cancel(silent))
+        self._actions.append(Cancel(silent))
 
     def _next_stream(self, phase: Phase) -> None:
         self.phase = phase
@@ -379,7 +380,9 @@ class Machine:
         self.probes.start_stream(self.stream.number)
 
     def _replaced(self, reason: str) -> ChatError:
-        return SubscriptionReplacedError(f"{reason} {self._rules.slug!r}; run one subscriber for each token and topic")
+        return SubscriptionReplacedError(
+            f"{reason} {self._settings.slug!r}; run one subscriber for each token and topic"
+        )
 
     # ACKs
 
@@ -389,7 +392,7 @@ class Machine:
             ack = self.acks.send(
                 self._now, inputs.topic_count, forking=self._forking, reader_blocked=inputs.reader_blocked
             )
-            self._commands.append(ack)
+            self._actions.append(ack)
 
     def _needs_ack_for_fork(self) -> bool:
         if not self._forking or not self.delivering or self.acks.sent_for_fork:
@@ -400,7 +403,7 @@ class Machine:
 
     def _acknowledge_for_fork(self) -> None:
         ack = self.acks.send_for_fork(self._now, self._inputs.topic_count, reader_blocked=self._inputs.reader_blocked)
-        self._commands.append(ack)
+        self._actions.append(ack)
 
     def _on_ack_confirmed(self, answer: AckAnswered) -> None:
         # Ignore an old stream's answer once a new stream's first frame has shown the cursor.
@@ -413,13 +416,13 @@ class Machine:
         if self.acks.rejected:
             self._lose_stream(UnavailableError("the server rejected an ACK, and then accepted it"))
         else:
-            self._ledger.return_position(answer.cursor)
+            self._ledger.give_back_position(answer.cursor)
 
     def _on_ack_failed(self, answer: AckAnswered, error: ChatError) -> None:
         self.last_error = error
         self.acks.on_failed(answer, self._now)
         level = WARNING if self.acks.failures == FAILED_ACKS_TO_WARN else INFO
-        self._log(level, f"an ACK for {self._rules.slug!r} failed: {error}")
+        self._log(level, f"an ACK for {self._settings.slug!r} failed: {error}")
         if isinstance(error, TokenError):
             return  # Nothing was sent.
 
@@ -428,11 +431,11 @@ class Machine:
         if self.acks.rejected:
             # A stale ACK may get UNAUTHENTICATED too, so only another call can show that the token is refused.
             if self._is_token_refused(error) and not self.probes.in_flight:
-                self._commands.append(self.probes.ping(self._now))
+                self._actions.append(self.probes.ping(self._now))
         elif not transient or (keeps_failing and self._inputs.reader_blocked):
             self._ledger.end()
-            self.acks.on_rejected(answer.ack)
-            self.probes.ignore_answer()
+            self.acks.rejected = answer.ack
+            self.probes.in_flight = None
             self.phase = Phase.REJECTED
             self.quiet_since = self._now
             self._phase_ends_at = self._now + REJECTED_LIMIT
@@ -442,7 +445,9 @@ class Machine:
         return classify(error) is ErrorKind.AUTHENTICATION and not self._policy.should_retry(error, self._now)
 
     def _give_up_on_status(self) -> None:
-        self._log(WARNING, f"the server keeps rejecting an ACK for {self._rules.slug!r}, so messages will be replayed")
+        self._log(
+            WARNING, f"the server keeps rejecting an ACK for {self._settings.slug!r}, so messages will be replayed"
+        )
         self._lose_stream(UnavailableError(f"the server rejected an ACK: {self.last_error}"))
 
     def _warn_of_forgotten_mark(self) -> None:
@@ -456,8 +461,8 @@ class Machine:
             self._unmarked_since = math.inf  # One warning for each message.
             self._log(
                 WARNING,
-                f"sequence {oldest} of topic {self._rules.slug!r} was handed out five minutes ago and is not marked. "
-                "The cursor cannot pass it, so everything after it will be replayed.",
+                f"sequence {oldest} of topic {self._settings.slug!r} was handed out five minutes ago "
+                "and is not marked. The cursor cannot pass it, so everything after it will be replayed.",
             )
 
     # Probes
@@ -467,21 +472,21 @@ class Machine:
         """Whether nobody is reading the stream, so that its silence means nothing."""
         return self._inputs.reader_blocked or self.stream.backfilling
 
-    def _ask_for_head(self) -> None:
-        probe = self.probes.ask_for_head(self._now, reuse_token=self.stream.reuse_token, reader_busy=self._reader_busy)
-        self._commands.append(probe)
+    def _probe_head(self) -> None:
+        probe = self.probes.probe_head(self._now, reuse_token=self.stream.reuse_token, reader_busy=self._reader_busy)
+        self._actions.append(probe)
 
     def _suspect(self) -> None:
         ledger = self._ledger
         # After a fork, a stream that goes quiet short of the seam shows that a restore has removed that message.
-        if ledger.first and ledger.seam_id and not ledger.joined:
+        if ledger.stream_first and ledger.seam_id and not ledger.reached_seam:
             self._lose_stream(UnavailableError("the stream did not resume where the last one left off"))
             return
         self.phase = Phase.SUSPECT
         self._phase_ends_at = self.probes.suspect(self._now)
 
-    def _probe(self) -> None:
-        self._commands.append(self.probes.ask_suspect(self._now, self._phase_ends_at, reader_busy=self._reader_busy))
+    def _probe_suspect(self) -> None:
+        self._actions.append(self.probes.probe_suspect(self._now, self._phase_ends_at, reader_busy=self._reader_busy))
 
     def _on_probe_answered(self, answer: ProbeAnswered) -> None:
         error = answer.error
@@ -498,11 +503,11 @@ class Machine:
 
     def _trust(self) -> None:
         self.phase = Phase.LIVE
-        self.probes.ignore_answer()
+        self.probes.in_flight = None
 
-    def _cut_silent_stream(self) -> None:
-        self.probes.on_cut()
+    def _drop_silent_stream(self) -> None:
+        self.probes.on_stream_dropped()
         self._lose_stream(UnavailableError("the connection went silent"), silent=True)
 
     def _log(self, level: int, text: str) -> None:
-        self._commands.append(Log(level, text))
+        self._actions.append(Log(level, text))

@@ -17,7 +17,7 @@ import math
 
 from ..._transport.status import ErrorKind, classify, failed_to_connect
 from ...errors import ChatError, DeadlineExceededError
-from .events import Probe, ProbeAnswered, Question
+from .events import Probe, ProbeAnswered, ProbeKind
 from .ledger import Ledger
 
 # All times are in seconds.
@@ -31,7 +31,7 @@ class Probes:
         self._interval = interval
         self._timeout = timeout
         self._patience = 1.0  # It multiplies the interval and the timeout, and doubles with each cut.
-        self._newest_at_cut = 0
+        self._handed_out_before_silence = 0
         self.start_stream(0)
 
     def start_stream(self, stream: int) -> None:
@@ -39,7 +39,7 @@ class Probes:
         self.in_flight: Probe | None = None
         self.head: int | None = None
         """The topic's newest sequence when the stream began, once History has told it."""
-        self.head_asked = False
+        self.head_answered = False
         """Whether that question has had an answer, even a bad one."""
         self.suspected_at = 0.0
         self.alive_at = 0.0
@@ -49,11 +49,11 @@ class Probes:
         self.next_at = math.inf
         """When to probe a suspect stream next."""
         self._stream = stream
-        self._question = Question.HEAD
+        self._next_kind = ProbeKind.HEAD
 
-    def note_progress(self) -> None:
+    def reset_patience_after_new_message(self) -> None:
         """Go back to the usual waits once a message has got through that no earlier stream brought."""
-        if self._ledger.newest > self._newest_at_cut:
+        if self._ledger.last_handed_out > self._handed_out_before_silence:
             self._patience = 1.0
 
     def suspect_at(self, frame_at: float) -> float:
@@ -69,57 +69,54 @@ class Probes:
         self.in_flight = None
         self.suspected_at = now
         self.next_at = now
-        knows_a_sequence = self._ledger.first or self.head is not None
-        self._question = Question.NEXT if knows_a_sequence else Question.HEAD
+        knows_a_sequence = self._ledger.stream_first or self.head is not None
+        self._next_kind = ProbeKind.NEXT if knows_a_sequence else ProbeKind.HEAD
         return now + self._timeout * self._patience
 
-    def ask_for_head(self, now: float, *, reuse_token: bool, reader_busy: bool) -> Probe:
-        self.head_asked = False
-        return self._ask(Question.HEAD, now + self._timeout, reuse_token, reader_busy)
+    def probe_head(self, now: float, *, reuse_token: bool, reader_busy: bool) -> Probe:
+        self.head_answered = False
+        return self._send(ProbeKind.HEAD, now + self._timeout, reuse_token, reader_busy)
 
     def ping(self, now: float) -> Probe:
-        return self._ask(Question.PING, now + self._timeout, reuse_token=False, reader_busy=False)
+        return self._send(ProbeKind.PING, now + self._timeout, reuse_token=False, reader_busy=False)
 
-    def ask_suspect(self, now: float, deadline: float, *, reader_busy: bool) -> Probe:
-        if self._question is not Question.PING:
+    def probe_suspect(self, now: float, deadline: float, *, reader_busy: bool) -> Probe:
+        if self._next_kind is not ProbeKind.PING:
             deadline = (now + deadline) / 2  # History must leave time for a cheap call.
-        return self._ask(self._question, deadline, reuse_token=False, reader_busy=reader_busy)
+        return self._send(self._next_kind, deadline, reuse_token=False, reader_busy=reader_busy)
 
-    def _ask(self, question: Question, deadline: float, reuse_token: bool, reader_busy: bool) -> Probe:
+    def _send(self, kind: ProbeKind, deadline: float, reuse_token: bool, reader_busy: bool) -> Probe:
         ledger = self._ledger
-        if ledger.ceiling and not ledger.joined:  # The stream has yet to repeat the rest of the backfill.
+        if ledger.ceiling and not ledger.reached_seam:  # The stream has yet to repeat the rest of the backfill.
             after = ledger.ceiling
         else:  # Once the stream has delivered, it must also deliver all that lies between there and the head.
-            after = max(ledger.newest, ledger.seam, ledger.first or self.head or 0)
-        self.in_flight = Probe(self._stream, question, after, deadline, reuse_token, shared=reader_busy)
+            after = max(ledger.last_handed_out, ledger.seam, ledger.stream_first or self.head or 0)
+        self.in_flight = Probe(self._stream, kind, after, deadline, reuse_token, shared=reader_busy)
         return self.in_flight
-
-    def ignore_answer(self) -> None:
-        self.in_flight = None
 
     def on_answered(self, answer: ProbeAnswered) -> None:
         self.in_flight = None
-        self.head_asked = True
+        self.head_answered = True
         if answer.error is None:
             self.outage_at = 0.0
-            if answer.probe.question is Question.HEAD:
+            if answer.probe.kind is ProbeKind.HEAD:
                 self.head = answer.sequence
 
     def judge(self, answer: ProbeAnswered, now: float, *, reader_busy: bool) -> bool:
         """Return whether an answer clears a suspect stream. If it does not, plan the next probe."""
         probe, sequence, error = answer
-        if error and probe.question is not Question.PING:
-            self._question = Question.PING
+        if error and probe.kind is not ProbeKind.PING:
+            self._next_kind = ProbeKind.PING
             return False
         if error and (failed_to_connect(error) or self._timed_out(probe, error, now)):
             self.next_at = now + _RETRY_INTERVAL
             return False
-        if probe.question is Question.NEXT and sequence and not reader_busy:
+        if probe.kind is ProbeKind.NEXT and sequence and not reader_busy:
             # The stream withholds a message. It stays suspect until a frame comes, or is cut at its deadline.
             self.next_at = now + self._interval * self._patience
             return False
 
-        if probe.question is Question.NEXT and not sequence:  # Nothing is on its way, neither large nor replayed.
+        if probe.kind is ProbeKind.NEXT and not sequence:  # Nothing is on its way, neither large nor replayed.
             self._patience = 1.0
             self._ledger.expect_no_replay()
         failing = error and classify(error) in (ErrorKind.OUTAGE, ErrorKind.AMBIGUOUS)
@@ -131,8 +128,8 @@ class Probes:
         """A DEADLINE_EXCEEDED that comes early is the server's own, and so is an answer."""
         return isinstance(error, DeadlineExceededError) and now > probe.deadline - 0.1 * self._timeout
 
-    def on_cut(self) -> None:
+    def on_stream_dropped(self) -> None:
         """Give the next stream more time than the one that was found silent."""
-        self._newest_at_cut = max(self._newest_at_cut, self._ledger.newest)
+        self._handed_out_before_silence = max(self._handed_out_before_silence, self._ledger.last_handed_out)
         limit = _LONGEST_SILENCE / (self._interval + self._timeout)
         self._patience = max(min(2 * self._patience, limit), 1.0)

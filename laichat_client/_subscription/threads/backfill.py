@@ -46,7 +46,7 @@ class Backfill:
         self._id_at_start = ""  # The application gives only a sequence, so the first check notes that message's id.
         self._last_id = ""  # That of the message which the next page follows, if there is one.
 
-    def check_position_early(self, connection: Connection, command: Open) -> None:
+    def check_position_early(self, connection: Connection, open_action: Open) -> None:
         """Check before subscribing, so that a wrong position replaces nobody. If that is slow, ``run`` checks."""
         if self._check_is_slow:
             return
@@ -57,49 +57,49 @@ class Backfill:
             return connection.call(method, request, self._transport.endpoint.auth.bearer(reuse=True), deadline)
 
         try:
-            self._check_start(call, command)
+            self._check_start(call, open_action)
         except DeadlineExceededError:  # A large answer may still block this connection, so start again on a new one.
             self._check_is_slow = True
             raise
 
-    def run(self, command: Open, after: int) -> None:
+    def run(self, open_action: Open, after: int) -> None:
         """Put every message after the position into the inbox. Nobody reads the stream meanwhile."""
         feed = self._feed
         inbox = self._driver.inbox
-        self._check_start(partial(self._call, command), command)
-        for page in self._pages_after(command, after):
+        self._check_start(partial(self._call, open_action), open_action)
+        for page in self._pages_after(open_action, after):
             frames = from_history(page.messages)
             if frames:
-                after = self._note_last(page.messages[-1])
+                after = self._record_last(page.messages[-1])
             # One hold of the lock for the page and the event, so that a flush sees both or neither.
             with self._driver.lock:
                 if frames or not page.has_more:
-                    feed.note_page()
+                    feed.on_backfill_page()
                 inbox.put_page(feed, frames)
-                feed.require_current(command)
+                feed.require_current(open_action)
                 if not page.has_more:
-                    self._driver.dispatch(feed, Backfilled(command.stream, after))
+                    self._driver.dispatch(feed, Backfilled(open_action.stream, after))
         self._timeout = self._transport.timeout
         self._check_is_slow = False
 
-    def check_position(self, command: Open, sequence: int, known_id: str) -> None:
+    def check_position(self, open_action: Open, sequence: int, known_id: str) -> None:
         """Raise ``PositionError`` unless the topic reaches this sequence, and has the message with this id."""
-        self._check(partial(self._call, command), sequence, known_id)
+        self._check(partial(self._call, open_action), sequence, known_id)
 
-    def messages_after(self, command: Open, sequence: int) -> Iterator[bytes]:
+    def messages_after(self, open_action: Open, sequence: int) -> Iterator[bytes]:
         """Yield the encoded messages up to the head. Start at a checked position, or where the last call ended."""
-        for page in self._pages_after(command, sequence):
+        for page in self._pages_after(open_action, sequence):
             if page.messages:
-                self._note_last(page.messages[-1])
+                self._record_last(page.messages[-1])
             yield from page.messages
 
-    def _pages_after(self, command: Open, after: int) -> Iterator[paging.Page]:
+    def _pages_after(self, open_action: Open, after: int) -> Iterator[paging.Page]:
         # A page waits in this thread while the inbox is full, so it must fit the topic's share of memory too.
         page_bytes = max(self._driver.inbox.bounds.bytes // 4, _SMALLEST_PAGE)
-        fetch = partial(self._next_page, partial(self._call, command))
+        fetch = partial(self._next_page, partial(self._call, open_action))
         return paging.pages_after(fetch, self._feed.topic.id, after, page_bytes=page_bytes)
 
-    def _note_last(self, encoded: bytes) -> int:
+    def _record_last(self, encoded: bytes) -> int:
         """Keep the id of a page's last message, and return its sequence."""
         message = paging.decode_message(encoded)
         self._last_id = message.id
@@ -118,12 +118,12 @@ class Backfill:
                 return page
         return call(rpc.RawHistory, request)
 
-    def _check_start(self, call: Call, command: Open) -> None:
-        if self._checked_for is command:
+    def _check_start(self, call: Call, open_action: Open) -> None:
+        if self._checked_for is open_action:
             return
-        self._check(call, command.after or 0, command.after_id or self._id_at_start)
+        self._check(call, open_action.after or 0, open_action.after_id or self._id_at_start)
         self._id_at_start = self._id_at_start or self._last_id
-        self._checked_for = command
+        self._checked_for = open_action
 
     def _check(self, call: Call, sequence: int, known_id: str) -> None:
         self._last_id = ""
@@ -143,18 +143,23 @@ class Backfill:
         cure = "check after=, and whether the service's database was restored"
         return PositionError(f"the position {sequence} in {self._feed.topic.slug!r} {problem}; {cure}")
 
-    def _call(self, command: Open, method: rpc.Method[rpc.Request, rpc.Response], request: rpc.Request) -> rpc.Response:
+    def _call(
+        self, open_action: Open, method: rpc.Method[rpc.Request, rpc.Response], request: rpc.Request
+    ) -> rpc.Response:
         """Call on the shared connection, since HAProxy would hold the answer behind the unread stream.
 
         This waits out a short outage, since a new stream would hand out unmarked messages again, and could
         evict a rival. A lasting one must end the stream, or the topic would still count as connected.
         """
-        require_current = partial(self._feed.require_current, command)
+        require_current = partial(self._feed.require_current, open_action)
         while True:
             # The reader is inside the fork gate already. Only this check keeps it from dialling during a fork.
             require_current()
             scope = Scope(
-                monotonic() + self._timeout, require_current, ambiguous_grace=FOREVER, reuse_token=command.reuse_token
+                monotonic() + self._timeout,
+                require_current,
+                ambiguous_grace=FOREVER,
+                reuse_token=open_action.reuse_token,
             )
             try:
                 return self._transport.call(method, request, scope)

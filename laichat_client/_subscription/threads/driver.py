@@ -1,14 +1,14 @@
-"""The centre of a subscription. It shows each topic's machine its events, and has its commands carried out.
+"""The centre of a subscription. It shows each topic's machine its events, and has its actions carried out.
 
     application threads              driver threads                    one reader for each topic
     get  <------------------------------- inbox <--------------------- reads the stream
     mark_processed --> ledger --> machine --> Acknowledge, Probe, ...
-    flush, stop, close --> notices --^   '--> Open ------------------> subscribes, backfills
+    flush, stop, close --> triggers --^   '--> Open ------------------> subscribes, backfills
 
 One re-entrant lock guards all of it. No I/O, logging or application code runs under that lock.
 
 The SDK's threads run a machine directly, with ``dispatch``. An application thread never does, since Ctrl-C could
-leave the machine half changed. It posts a notice instead, which is safe even in a signal handler.
+leave the machine half changed. It posts a trigger instead, which is safe even in a signal handler.
 """
 
 from __future__ import annotations
@@ -25,8 +25,8 @@ from ..._process.clock import monotonic
 from ..._process.signals import Condition
 from ...errors import ChatError, ClosedError, ConfigError, RpcError
 from ..rules.ending import Ending
-from ..rules.events import Acknowledge, Cancel, Command, Event, Fail, Log, Notice, Open, Probe
-from ..rules.feed import Feed, Handout, MakeHandout
+from ..rules.events import Acknowledge, Action, Cancel, Event, Fail, Log, Open, Probe, Trigger
+from ..rules.feed import Feed, MakeDelivery, OpaqueDelivery
 from ..rules.options import SubscriptionOptions
 from ..rules.stats import SubscriptionStats
 from .driver_threads import DriverThreads
@@ -43,18 +43,18 @@ _CANCEL_WAIT = 2.0  # Seconds.
 class Driver:
     """A new driver has no topics and no threads. ``opening`` gives it both."""
 
-    def __init__(self, service: Service, options: SubscriptionOptions, make_handout: MakeHandout) -> None:
+    def __init__(self, service: Service, options: SubscriptionOptions, make_delivery: MakeDelivery) -> None:
         self.service = service
         self.transport = service.transport
         self.options = options
-        self.make_handout = make_handout
+        self.make_delivery = make_delivery
         self.closed = False
         """Whether the application has closed it. After a mere stop, marks still count."""
         self.ending: Ending | None = None
         """``None`` while it runs. It is set once."""
-        self._make_parts()
+        self._make_lock_and_state()
 
-    def _make_parts(self) -> None:
+    def _make_lock_and_state(self) -> None:
         """Make the lock and all that it guards."""
         self.inbox = Inbox(self.options.max_queued, self.options.max_queued_bytes)
         self.feeds = self.inbox.feeds
@@ -63,15 +63,15 @@ class Driver:
         """Notified after every event, for all that wait for something other than a frame."""
         self.threads = ThreadSet(self.lock, self.changed, self._crash)
         self.streams = Streams(self.transport, self.inbox, self.changed)
-        self.own_threads = DriverThreads(self.lock, self.threads, self._tick, self._is_over)
+        self.driver_threads = DriverThreads(self.lock, self.threads, self._tick, self._is_over)
         self._timers = Timers()
-        self._notices: deque[tuple[Feed, Notice]] = deque()
+        self._triggers: deque[tuple[Feed, Trigger]] = deque()
         self._ended: set[Feed] = set()  # Kept so that an idle thread need not ask every feed.
         self._for_application: list[Callable[[], None]] = []
 
     # For the application's threads
 
-    def get(self, timeout: float | None) -> Handout | None:
+    def get(self, timeout: float | None) -> OpaqueDelivery | None:
         """Return the next delivery, or ``None`` after the timeout or a stop. Raise a failure."""
         deadline = None if timeout is None else monotonic() + timeout
         while True:
@@ -83,12 +83,12 @@ class Driver:
                 pass
             except RpcError as error:
                 self.fail(error)
-            if not self.attend():
+            if not self.handle_halt():
                 return None
             if deadline is not None:
                 timeout = max(deadline - monotonic(), 0.0)
 
-    def attend(self) -> bool:
+    def handle_halt(self) -> bool:
         """Deal with whatever has halted the inbox, and return whether the loop goes on. Do not hold the lock."""
         with self.lock:
             waiting = self._for_application
@@ -110,21 +110,21 @@ class Driver:
 
     # For any thread
 
-    def post(self, feeds: list[Feed], notice: Notice) -> None:
+    def queue_trigger(self, feeds: list[Feed], trigger: Trigger) -> None:
         with self.lock:
-            self._notices.extend((feed, notice) for feed in feeds)
-            self.own_threads.wakeup.notify_all()
+            self._triggers.extend((feed, trigger) for feed in feeds)
+            self.driver_threads.wakeup.notify_all()
 
-    def post_mark(self, feed: Feed) -> None:
+    def queue_marked(self, feed: Feed) -> None:
         """A cheaper ``post`` of MARKED. The lock must be held."""
-        self._notices.append((feed, Notice.MARKED))
-        self.own_threads.wakeup.notify()
+        self._triggers.append((feed, Trigger.MARKED))
+        self.driver_threads.wakeup.notify()
 
     def run_on_application_thread(self, work: Callable[[], None]) -> None:
         """Have the next thread that asks for a delivery do this first. If it raises, the subscription fails."""
         with self.lock:
             self._for_application.append(work)
-            self.inbox.pause()
+            self.inbox.halt()
 
     def wait_until(self, done: Callable[[], object], deadline: float) -> bool:
         with self.lock:
@@ -142,15 +142,15 @@ class Driver:
         with self.lock:
             was_stopped = self.stopped
             self.ending = self.ending or Ending(failure)
-            self.inbox.shut()
+            self.inbox.halt_for_good()
             if not was_stopped:
-                self.post(self.feeds, Notice.STOP)
+                self.queue_trigger(self.feeds, Trigger.STOP)
             self.changed.notify_all()
 
     def fail(self, error: BaseException) -> None:
         """End the streams too, because of something that a replay would only bring again, such as a garbled frame."""
         self.stop(error)
-        self.post(self.feeds, Notice.CLOSE)
+        self.queue_trigger(self.feeds, Trigger.CLOSE)
 
     def begin_closing(self) -> None:
         """Stop, and let no further mark count."""
@@ -168,8 +168,8 @@ class Driver:
 
     def _crash(self, error: ChatError) -> None:
         self.stop(error)
-        for feed in self.feeds.copy():  # A notice would not do, since the thread that reads those may be the one.
-            self.dispatch(feed, Notice.CLOSE)
+        for feed in self.feeds.copy():  # A trigger would not do, since the thread that reads those may be the one.
+            self.dispatch(feed, Trigger.CLOSE)
 
     def _is_over(self) -> bool:
         return self.stopped and len(self._ended) == len(self.feeds)
@@ -180,54 +180,54 @@ class Driver:
         """Run the machine on the calling thread, which must be one of the SDK's."""
         with self.lock:
             # Notices come first. If a STOP is waiting among them, this event must not open a new stream.
-            self._handle_notices()
+            self._handle_triggers()
             self._handle(feed, event)
-            self.own_threads.wake_for_work()
+            self.driver_threads.wake_for_work()
 
     def _tick(self) -> float:
-        self._handle_notices()
+        self._handle_triggers()
         now = monotonic()
         while feed := self._timers.pop_due(now):
-            self._handle(feed, Notice.TICK)
+            self._handle(feed, Trigger.TICK)
         return self._timers.earliest
 
-    def _handle_notices(self) -> None:
-        while self._notices:
-            self._handle(*self._notices.popleft())
+    def _handle_triggers(self) -> None:
+        while self._triggers:
+            self._handle(*self._triggers.popleft())
 
     def _handle(self, feed: Feed, event: Event) -> None:
-        generation = feed.ledger.live
-        for command in feed.handle(event, monotonic()):
-            self._begin(feed, command)
-        if generation is not None and generation != feed.ledger.live:
+        generation = feed.ledger.current_generation
+        for action in feed.handle(event, monotonic()):
+            self._assign(feed, action)
+        if generation is not None and generation != feed.ledger.current_generation:
             self.inbox.end_generation(feed)
         if feed.ended and feed not in self._ended:
             self._ended.add(feed)
             self.inbox.wake_reader(feed)
-            self.own_threads.wakeup.notify_all()
-        due_at = feed.machine.next_deadline()
+            self.driver_threads.wakeup.notify_all()
+        due_at = feed.machine.next_deadline
         if due_at < self._timers.earliest:  # The thread that watches the timers would sleep past this one.
-            self.own_threads.wakeup.notify()
+            self.driver_threads.wakeup.notify()
         self._timers.set(feed, due_at)
         self.changed.notify_all()
 
-    def _begin(self, feed: Feed, command: Command) -> None:
-        """Pass a command to the thread that is to carry it out."""
+    def _assign(self, feed: Feed, action: Action) -> None:
+        """Pass a action to the thread that is to carry it out."""
         calls = self.streams.calls.get(feed)
-        match command:
+        match action:
             case Open():
-                self.streams.open(feed, command)
+                self.streams.open(feed, action)
             case Acknowledge() if calls:
-                self.own_threads.add(partial(self._call, feed, partial(calls.acknowledge, command)))
+                self.driver_threads.add(partial(self._call, feed, partial(calls.acknowledge, action)))
             case Probe() if calls:
-                after = feed.probe_after(command)
-                self.own_threads.add(partial(self._call, feed, partial(calls.probe, command, after)))
+                after = feed.probe_after(action)
+                self.driver_threads.add(partial(self._call, feed, partial(calls.probe, action, after)))
             case Cancel(silent) if calls:
-                self.own_threads.add(self.streams.cancel(feed, silent))
+                self.driver_threads.add(self.streams.cancel(feed, silent))
             case Fail(error):
                 self.stop(error)
             case Log(level, text):
-                self.own_threads.add(partial(log.log, level, "%s", text))
+                self.driver_threads.add(partial(log.log, level, "%s", text))
 
     def _call(self, feed: Feed, call: Callable[[], Event]) -> None:
         with self.threads.in_call():
@@ -237,18 +237,20 @@ class Driver:
     # Forks. ``_process.fork`` calls these, and says when.
 
     def prepare_for_fork(self) -> None:
-        self.post(self.feeds, Notice.FORK_BEGINS)
+        self.queue_trigger(self.feeds, Trigger.FORK_BEGINS)
 
     def pause_for_fork(self, deadline: float) -> None:
-        self.wait_until(self._has_caught_up, deadline)
+        self.wait_until(self._has_handled_triggers, deadline)
         for feed in self.feeds:
             self.wait_until(partial(self._is_ready_for_fork, feed), deadline)
-        self.post(self.feeds, Notice.FORK_PAUSES)
+        self.queue_trigger(self.feeds, Trigger.FORK_PAUSES)
         # The caller closes the fork gate next. Closing a connection has to pass that gate, so it must be done by then.
-        self.wait_until(lambda: self._has_caught_up() and not self.streams.cancelling, monotonic() + _CANCEL_WAIT)
+        self.wait_until(
+            lambda: self._has_handled_triggers() and not self.streams.cancelling, monotonic() + _CANCEL_WAIT
+        )
 
     def resume_after_fork(self) -> None:
-        self.post(self.feeds, Notice.FORK_ENDS)
+        self.queue_trigger(self.feeds, Trigger.FORK_ENDS)
 
     def disown(self) -> None:
         """In a forked child: fail clearly, and touch neither the parent's streams nor its lock.
@@ -256,19 +258,19 @@ class Driver:
         A thread that the child does not have may hold that lock, so the driver moves to a new one.
         """
         feeds = self.feeds
-        self.own_threads.disown()
+        self.driver_threads.disowned = True
         self.inbox.disown()
-        self._make_parts()
+        self._make_lock_and_state()
         self.ending = None
         self.stop(ConfigError("this subscription belongs to the parent process; subscribe again in the child"))
         for feed in feeds:
             feed.disown()
         self.inbox.add(feeds)
 
-    def _has_caught_up(self) -> bool:
-        """Whether the machines have seen every notice, or never will."""
-        return not self._notices or not self.threads.running
+    def _has_handled_triggers(self) -> bool:
+        """Whether the machines have seen every trigger, or never will."""
+        return not self._triggers or not self.threads.running
 
     def _is_ready_for_fork(self, feed: Feed) -> bool:
         # Do not wait for a reader that is in the token provider. It has no channel, and may be the one that is forking.
-        return feed.ready_for_fork or feed in self.streams.asking_for_token
+        return feed.ready_for_fork or feed in self.streams.in_token_provider

@@ -40,7 +40,7 @@ class DriverThreads:
         self._next_timer_at = math.inf
         self._idle = 0  # The threads that have no work, whether or not they are waiting yet.
         self._last_work_at = 0.0
-        self._disowned = False
+        self.disowned = False
 
     def start_thread(self) -> None:
         self._threads.start("driver", self._serve)
@@ -53,10 +53,6 @@ class DriverThreads:
     def wake_for_work(self) -> None:
         if self._work:
             self.wakeup.notify()
-
-    def disown(self) -> None:
-        """Put the threads to sleep for good, in a forked child. This needs no lock."""
-        self._disowned = True
 
     def _serve(self) -> None:
         while work := self._next_work():
@@ -92,7 +88,7 @@ class DriverThreads:
         while True:
             # Under gevent these threads are greenlets, which a forked child inherits. They must never
             # run there, and must not end either, since `threading` would then print a traceback.
-            self.wakeup.wait_until(lambda: not self._disowned)
+            self.wakeup.wait_until(lambda: not self.disowned)
             self._next_timer_at = self._tick()
             if self._work:
                 return True

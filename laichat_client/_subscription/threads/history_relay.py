@@ -33,7 +33,7 @@ from .driver import Driver
 _AFTER_A_FORK = "after a fork that ran no hooks"
 
 
-def excuse(error: ChatError) -> ChatError:
+def as_outage(error: ChatError) -> ChatError:
     """Return the error to report for a stream that has ended after such a fork.
 
     Missing bytes can look like a garbled message, a huge one, or a bad answer, which would end the subscription.
@@ -50,11 +50,11 @@ def excuse(error: ChatError) -> ChatError:
 class HistoryRelay:
     """Serves one stream, on its reader's thread."""
 
-    def __init__(self, driver: Driver, feed: Feed, backfill: Backfill, command: Open) -> None:
+    def __init__(self, driver: Driver, feed: Feed, backfill: Backfill, open_action: Open) -> None:
         self._driver = driver
         self._feed = feed
         self._backfill = backfill
-        self._command = command
+        self._open_action = open_action
         self._relayed = 0  # The inbox needs no message up to this sequence.
         self._read_ahead: Iterator[bytes] = iter(())  # The messages after that one. A backlog comes by the page.
 
@@ -79,7 +79,7 @@ class HistoryRelay:
             raise UnavailableError(f"the stream's first messages may be missing {_AFTER_A_FORK}")
         self._relayed, known_id = start
         try:
-            self._backfill.check_position(self._command, self._relayed, known_id)
+            self._backfill.check_position(self._open_action, self._relayed, known_id)
         except PositionError:
             raise UnavailableError("the database was restored") from None
 
@@ -107,7 +107,7 @@ class HistoryRelay:
 
     def _next_message(self) -> bytes:
         if (encoded := next(self._read_ahead, None)) is None:
-            self._read_ahead = self._backfill.messages_after(self._command, self._relayed)
+            self._read_ahead = self._backfill.messages_after(self._open_action, self._relayed)
             encoded = next(self._read_ahead, None)
         if encoded is None:
             raise _disagreement()

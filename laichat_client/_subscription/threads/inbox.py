@@ -13,7 +13,7 @@ from typing import Any
 
 from ..._process.clock import monotonic
 from ..._process.signals import Condition, reentrant_lock
-from ..rules.feed import Bounds, Feed, Handout, Origin
+from ..rules.feed import Bounds, Feed, OpaqueDelivery, Origin
 
 # This many deliveries in a row, with no longer wait between them, are a burst.
 _BURST = 3
@@ -49,10 +49,10 @@ class Inbox(queue.Queue[Any]):
         self.halted = False
         self.ended_generations = 0
         """A count that tells a batch when to look for deliveries that have gone stale."""
-        self._shut = False
+        self._halted_for_good = False
         self._listed: set[Feed] = set()  # The members of the queue, for a quick test.
-        self._held: set[Feed] = set()
-        self._put_back: deque[tuple[Origin, Handout]] = deque()
+        self._throttled: set[Feed] = set()
+        self._put_back: deque[tuple[Origin, OpaqueDelivery]] = deque()
         self._sleepers = 0
         self._choosers = 0  # The waiting consumers that may not want the next frame.
         self._streak = 0
@@ -81,18 +81,18 @@ class Inbox(queue.Queue[Any]):
             if not block or not self._wait_for_room(feed, deadline):
                 raise queue.Full
             now = monotonic()  # The time spent waiting for room must not count as the stream's silence.
-        if self._sleepers or feed not in self._listed or (feed.ledger.finished and feed.ledger.replaying):
+        if self._sleepers or feed not in self._listed or (feed.ledger.remembered_marks and feed.ledger.has_marks_ahead):
             with self.lock:
-                feed.skip_finished()
+                feed.skip_marked()
                 self._offer(feed)
 
     def put_page(self, feed: Feed, page: list[bytes]) -> None:
         """Append a backfill's frames, half a queue at a time, which is what a wait frees. The lock must be held."""
-        step = max(self.maxsize // 2, 1)
-        for start in range(0, len(page), step):
-            while not feed.extend(page[start : start + step], monotonic()):
+        chunk = max(self.maxsize // 2, 1)
+        for start in range(0, len(page), chunk):
+            while not feed.extend(page[start : start + chunk], monotonic()):
                 self._wait_for_room(feed, None)
-            feed.skip_finished()
+            feed.skip_marked()
             self._offer(feed)
             self.not_empty.notify()  # The consumer can work on this page while the server prepares the next.
 
@@ -111,7 +111,7 @@ class Inbox(queue.Queue[Any]):
 
     def _offer(self, feed: Feed) -> None:
         """List a topic if it has frames to hand out, and wake a consumer for each."""
-        if feed.frames and feed not in self._held:
+        if feed.frames and feed not in self._throttled:
             if feed not in self._listed:
                 self.queue.append(feed)
                 self._listed.add(feed)
@@ -121,7 +121,7 @@ class Inbox(queue.Queue[Any]):
 
     # The consumers' side
 
-    def get(self, block: bool = True, timeout: float | None = None) -> Handout:
+    def get(self, block: bool = True, timeout: float | None = None) -> OpaqueDelivery:
         """Return the next delivery, or raise ``Empty`` or ``Halted``."""
         deadline = None if timeout is None else _deadline(timeout)
         while True:
@@ -134,14 +134,14 @@ class Inbox(queue.Queue[Any]):
         # Not inside the with: on Python 3.10, Ctrl-C at that moment would keep the lock.
         raise Halted if halted else queue.Empty
 
-    def take(self) -> Handout | None:
+    def take(self) -> OpaqueDelivery | None:
         """Return the next delivery if there is one now. The lock must be held."""
         if self._put_back and (delivery := self.take_put_back()):
             return delivery
         feeds = self.queue
         while feeds and not self.halted:
             feed = feeds[0]
-            if feed not in self._held and (delivery := feed.take()):
+            if feed not in self._throttled and (delivery := feed.take()):
                 feeds.rotate(-1)
                 self._streak += 1
                 return delivery
@@ -150,20 +150,20 @@ class Inbox(queue.Queue[Any]):
             self._offer(feed)  # Its reader may have added a frame while it still counted as listed.
         return None
 
-    def take_from(self, feed: Feed, up_to: int) -> Handout | None:
+    def take_from(self, feed: Feed, up_to: int) -> OpaqueDelivery | None:
         """Return one topic's next delivery, if there is one up to that sequence. The lock must be held."""
         if self.halted:
             return None
         self._streak += 1
         return feed.take(up_to)
 
-    def put_back(self, deliveries: list[tuple[Origin, Handout]]) -> None:
+    def put_back(self, deliveries: list[tuple[Origin, OpaqueDelivery]]) -> None:
         """Have deliveries handed out again, ahead of all others."""
         with self.lock:
             self._put_back.extendleft(reversed(deliveries))
             self.not_empty.notify_all()
 
-    def take_put_back(self) -> Handout | None:
+    def take_put_back(self) -> OpaqueDelivery | None:
         """The lock must be held."""
         while self._put_back and not self.halted:
             origin, delivery = self._put_back.popleft()
@@ -203,40 +203,40 @@ class Inbox(queue.Queue[Any]):
 
     # Holding back. The lock must be held for these.
 
-    def shut(self) -> None:
+    def halt_for_good(self) -> None:
         """Halt for good."""
-        self._shut = True
-        self.pause()
+        self._halted_for_good = True
+        self.halt()
 
-    def pause(self) -> None:
+    def halt(self) -> None:
         """Halt until ``resume``."""
         self.halted = True
         self.not_empty.notify_all()
 
     def resume(self) -> None:
-        self.halted = self._shut
+        self.halted = self._halted_for_good
 
-    def hold(self, feed: Feed) -> None:
+    def throttle(self, feed: Feed) -> None:
         """Leave a topic's frames in its queue until ``release``, or until its generation ends."""
-        self._held.add(feed)
+        self._throttled.add(feed)
 
-    def release(self, feed: Feed) -> None:
-        self._held.discard(feed)
+    def unthrottle(self, feed: Feed) -> None:
+        self._throttled.discard(feed)
         self._offer(feed)
 
     def end_generation(self, feed: Feed) -> None:
-        self._held.discard(feed)
+        self._throttled.discard(feed)
         self.ended_generations += 1
         self.not_empty.notify_all()
 
     # These need no lock.
 
-    def is_held(self, feed: Feed) -> bool:
-        return feed in self._held
+    def is_throttled(self, feed: Feed) -> bool:
+        return feed in self._throttled
 
     def disown(self) -> None:
         """Halt in a forked child, where a thread that is gone may hold the lock."""
-        self._shut = True
+        self._halted_for_good = True
         self.halted = True
 
 

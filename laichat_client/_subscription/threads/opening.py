@@ -10,10 +10,10 @@ from ..._process.clock import monotonic
 from ..._transport.scope import FOREVER, Scope
 from ...errors import ChatError, ClosedError
 from ...models import Topic
-from ..rules.events import Notice
+from ..rules.events import Trigger
 from ..rules.feed import Feed
 from ..rules.ledger import Ledger
-from ..rules.machine import Machine, Rules
+from ..rules.machine import Machine, MachineSettings
 from .driver import Driver
 from .reader import Reader
 
@@ -34,7 +34,7 @@ def open_topics(driver: Driver, topics: list[Topic], deadline: float, *, follow_
         fork.add_stream_owner(driver)
         driver.transport.require_open()
         driver.require_running()
-        driver.own_threads.start_thread()
+        driver.driver_threads.start_thread()
         _start(driver, feeds)
     for feed in feeds:  # The timeout starts again with each topic, so that many do not need a longer one.
         _wait_until_ready(driver, feed, monotonic() + timeout)
@@ -75,7 +75,7 @@ def _new_feed(driver: Driver, topic: Topic, position: int | None, timeout: float
     # by then, so it borrows the position 0, and a backfill reads them.
     borrowed = timeout is None and position is None
     ledger = Ledger(options.remember_marks, 0 if borrowed else position, borrowed=borrowed)
-    rules = Rules(
+    settings = MachineSettings(
         topic.slug,
         driver.transport.timeout,
         options.probe_interval,
@@ -85,12 +85,12 @@ def _new_feed(driver: Driver, topic: Topic, position: int | None, timeout: float
     )
     return Feed(
         topic,
-        Machine(rules, ledger, driver.transport.retry_policy()),
+        Machine(settings, ledger, driver.transport.retry_policy()),
         ledger,
         bounds=driver.inbox.bounds,
-        owner=driver,
-        make_handout=driver.make_handout,
-        wake_machine=driver.post_mark,
+        driver=driver,
+        make_delivery=driver.make_delivery,
+        wake_machine=driver.queue_marked,
         wake_reader=driver.inbox.wake_reader,
     )
 
@@ -103,7 +103,7 @@ def _start(driver: Driver, feeds: list[Feed]) -> None:
     for feed in feeds:
         driver.threads.start(f"reader-{feed.topic.slug}", Reader(driver, feed).run)
     # A fork that is under way has not told these topics of its beginning, but will tell them of its end.
-    driver.post(feeds, Notice.FORK_BEGINS if fork.is_under_way() else Notice.TICK)
+    driver.queue_trigger(feeds, Trigger.FORK_BEGINS if fork.is_under_way() else Trigger.TICK)
 
 
 def _watch_for_topics(driver: Driver) -> None:

@@ -15,10 +15,10 @@ from ...errors import ChatError, ClosedError, ConfigError, RpcError
 from ..rules.events import Open, PositionLost, Ready, StreamEnded
 from ..rules.feed import Feed
 from ..rules.frames import decode
-from . import turns
+from . import reader_turns
 from .backfill import Backfill, PositionError
 from .driver import Driver
-from .history_relay import HistoryRelay, excuse
+from .history_relay import HistoryRelay, as_outage
 
 _SMALLEST_WINDOW = 64 << 10
 # Asking the kernel about forks for every frame would slow a backlog by over a tenth. A child needs longer than
@@ -38,63 +38,63 @@ class Reader:
         try:
             self._read_streams()
         finally:
-            turns.of_this_process().forget(self.feed)
+            reader_turns.of_this_process().forget(self.feed)
 
     def _read_streams(self) -> None:
         driver = self._driver
-        while command := self._streams.next_open(self.feed):
+        while open_action := self._streams.next_open(self.feed):
             try:
-                self._read(command)
+                self._read(open_action)
             except PositionError as error:
-                driver.dispatch(self.feed, PositionLost(command.stream, ConfigError(str(error))))
+                driver.dispatch(self.feed, PositionLost(open_action.stream, ConfigError(str(error))))
             except ChatError as error:
                 if isinstance(error, ClosedError):  # The client is closing, which is a stop and no failure.
                     driver.stop()
-                driver.dispatch(self.feed, StreamEnded(command.stream, error.with_traceback(None)))
+                driver.dispatch(self.feed, StreamEnded(open_action.stream, error.with_traceback(None)))
 
-    def _read(self, command: Open) -> None:
+    def _read(self, open_action: Open) -> None:
         """Read one stream. It always ends by raising."""
-        bearer = self._token(command)
+        bearer = self._token(open_action)
         # The topics share the memory that gRPC reads ahead into.
         window = max(WINDOW_BYTES // len(self._driver.feeds), _SMALLEST_WINDOW)
         with fork.gate, closing(Connection(self._endpoint, window)) as connection:
-            self._streams.attach(self.feed, command, connection)
+            self._streams.attach(self.feed, open_action, connection)
             # Start to watch before the connection dials, since any later fork copies its socket.
             # TLS needs no watch: it ends a connection from which bytes are missing.
             watch = None if self._endpoint.tls else watch_for_forks()
             try:
-                self._backfill.check_position_early(connection, command)
+                self._backfill.check_position_early(connection, open_action)
                 with closing(connection.subscribe(self.feed.topic.id, bearer)) as frames:
-                    self._read_frames(frames, command, watch)
+                    self._read_frames(frames, open_action, watch)
             except ChatError as error:
                 if watch and watch.has_forked():
-                    raise excuse(error.with_traceback(None)) from None
+                    raise as_outage(error.with_traceback(None)) from None
                 raise
 
-    def _read_frames(self, frames: Iterator[bytes], command: Open, watch: ForkWatch | None) -> None:
+    def _read_frames(self, frames: Iterator[bytes], open_action: Open, watch: ForkWatch | None) -> None:
         if not decode(next(frames)).ready:
             raise RpcError("the stream did not begin with the ready marker", "INTERNAL")
         with self._driver.lock:
-            self._driver.dispatch(self.feed, Ready(command.stream))
+            self._driver.dispatch(self.feed, Ready(open_action.stream))
             self.feed.begin_stream()
-        if command.after is not None:
-            self._backfill.run(command, command.after)
-        first_after_fork = self._relay_until_fork(frames, watch)
-        HistoryRelay(self._driver, self.feed, self._backfill, command).run(chain([first_after_fork], frames))
-        self._relay_until_fork(frames, watch=None)  # The feed discards these. Only the stream's status is left to read.
+        if open_action.after is not None:
+            self._backfill.run(open_action, open_action.after)
+        first_after_fork = self._queue_until_fork(frames, watch)
+        HistoryRelay(self._driver, self.feed, self._backfill, open_action).run(chain([first_after_fork], frames))
+        self._queue_until_fork(frames, watch=None)  # The feed discards these. Only the stream's status is left to read.
 
-    def _token(self, command: Open) -> Bearer:
-        self._streams.asking_for_token.add(self.feed)
+    def _token(self, open_action: Open) -> Bearer:
+        self._streams.in_token_provider.add(self.feed)
         try:
-            return self._endpoint.auth.bearer(command.reuse_token)
+            return self._endpoint.auth.bearer(open_action.reuse_token)
         finally:
-            self._streams.asking_for_token.discard(self.feed)
+            self._streams.in_token_provider.discard(self.feed)
 
-    def _relay_until_fork(self, frames: Iterator[bytes], watch: ForkWatch | None) -> bytes:
+    def _queue_until_fork(self, frames: Iterator[bytes], watch: ForkWatch | None) -> bytes:
         """Put frames into the inbox. Return the first that arrives after a fork, as a gap may precede it."""
         feed = self.feed
         inbox = self._driver.inbox
-        turn = turns.of_this_process()
+        turn = reader_turns.of_this_process()
         catching_up = feed.catching_up
         look_at = 0.0
         for frame in frames:
@@ -117,7 +117,7 @@ class Reader:
         decoded = decode(frame)
         with self._driver.lock:
             is_new = self.feed.catch_up(decoded, now)
-            if decoded.message.sequence == self.feed.ledger.first:
+            if decoded.message.sequence == self.feed.ledger.stream_first:
                 self._driver.changed.notify_all()  # It shows the cursor, which a flush may be waiting for.
             if is_new:
                 self._driver.inbox.put((self.feed, frame, now))

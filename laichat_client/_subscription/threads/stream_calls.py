@@ -17,7 +17,7 @@ from ..._transport.connection import Connection
 from ..._transport.status import ErrorKind, classify
 from ..._transport.transport import Transport
 from ...errors import ChatError, DeadlineExceededError, RpcError, TokenError
-from ..rules.events import AckAnswered, Acknowledge, Probe, ProbeAnswered, Question
+from ..rules.events import AckAnswered, Acknowledge, Probe, ProbeAnswered, ProbeKind
 
 _BRIEF_WAIT = 1.0
 
@@ -34,17 +34,17 @@ class StreamCalls:
     def acknowledge(self, ack: Acknowledge) -> AckAnswered:
         timeout = self.transport.timeout
         # Only half the time, so that a flush outlasts a shared connection that has gone silent.
-        first = self._send(ack, ack.deadline - timeout / 2, shared=True)
+        first = self._send_ack(ack, ack.deadline - timeout / 2, shared=True)
         if first.error is None or isinstance(first.error, TokenError):
             return first
         # Behind a TCP balancer, only the replica that serves the stream may know its id. So this answer counts.
         wait = min(timeout, _BRIEF_WAIT) if ack.brief else timeout
-        second = self._send(ack, monotonic() + wait, shared=False)
+        second = self._send_ack(ack, monotonic() + wait, shared=False)
         if ack.brief and isinstance(second.error, DeadlineExceededError):
             return first  # A proxy may be holding the second answer behind the unread stream.
         return second._replace(shared_refused=classify(first.error) is not ErrorKind.OUTAGE)
 
-    def _send(self, ack: Acknowledge, deadline: float, *, shared: bool) -> AckAnswered:
+    def _send_ack(self, ack: Acknowledge, deadline: float, *, shared: bool) -> AckAnswered:
         request = pb.AcknowledgeRequest(
             topic_id=self.topic_id, last_ack_sequence=ack.sequence, subscription_id=ack.subscription_id
         )
@@ -59,17 +59,17 @@ class StreamCalls:
 
     def probe(self, probe: Probe, after: int) -> ProbeAnswered:
         try:
-            return ProbeAnswered(probe, self._ask(probe, after))
+            return ProbeAnswered(probe, self._send_probe(probe, after))
         except ChatError as error:
             return ProbeAnswered(probe, error=error.with_traceback(None))
 
-    def _ask(self, probe: Probe, after: int) -> int:
+    def _send_probe(self, probe: Probe, after: int) -> int:
         """Return the sequence that the probe finds, or 0."""
-        if probe.question is Question.PING:
+        if probe.kind is ProbeKind.PING:
             ping = pb.GetTopicRequest(id=self.topic_id)
             self._call(rpc.GetTopic, ping, probe.deadline, probe.reuse_token, shared=probe.shared)
             return 0
-        if probe.question is Question.HEAD:
+        if probe.kind is ProbeKind.HEAD:
             request = pb.HistoryRequest(topic_id=self.topic_id, limit=1, before_sequence=MAX_SEQUENCE)
         else:
             request = pb.HistoryRequest(topic_id=self.topic_id, limit=1, after_sequence=after)

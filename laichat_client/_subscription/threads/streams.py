@@ -19,7 +19,7 @@ class Streams:
     def __init__(self, transport: Transport, inbox: Inbox, changed: Condition) -> None:
         self.calls: dict[Feed, StreamCalls] = {}
         """For each topic whose stream has a connection, the calls that go with it."""
-        self.asking_for_token: set[Feed] = set()
+        self.in_token_provider: set[Feed] = set()
         """The topics whose reader is in the token provider, and so has no channel yet. Readers write it unlocked."""
         self.cancelling = 0
         """How many cancelled streams still have a connection to close."""
@@ -36,16 +36,16 @@ class Streams:
             self._inbox.reader_wakeups[feed].wait_until(lambda: feed in self._to_open or feed.ended)
             return None if feed.ended else self._to_open.pop(feed)
 
-    def attach(self, feed: Feed, command: Open, connection: Connection) -> None:
+    def attach(self, feed: Feed, open_action: Open, connection: Connection) -> None:
         """Record the connection of a new stream, or raise if the machine has cancelled that stream already."""
         with self._inbox.lock:
-            feed.require_current(command)
+            feed.require_current(open_action)
             self.calls[feed] = StreamCalls(self._transport, feed.topic.id, connection)
 
     # For the driver, which holds the lock
 
-    def open(self, feed: Feed, command: Open) -> None:
-        self._to_open[feed] = command
+    def open(self, feed: Feed, open_action: Open) -> None:
+        self._to_open[feed] = open_action
         self._inbox.wake_reader(feed)
 
     def cancel(self, feed: Feed, silent: bool) -> Callable[[], None]:

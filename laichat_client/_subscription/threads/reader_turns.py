@@ -21,7 +21,7 @@ _QUIET = 0.0003
 _LONGEST_WAIT = 2.0  # After this a reader reads one frame out of turn, so that its stream does not look silent.
 
 
-class Turns:
+class ReaderTurns:
     def __init__(self) -> None:
         self.holder: Feed | None = None
         self._ends_at = 0.0
@@ -44,8 +44,8 @@ class Turns:
             self.holder = None
 
 
-_by_process: dict[int, Turns] = {}  # A forked child must not inherit a lock that is held.
+_by_process: dict[int, ReaderTurns] = {}  # A forked child must not inherit a lock that is held.
 
 
-def of_this_process() -> Turns:
-    return _by_process.setdefault(os.getpid(), Turns())
+def of_this_process() -> ReaderTurns:
+    return _by_process.setdefault(os.getpid(), ReaderTurns())

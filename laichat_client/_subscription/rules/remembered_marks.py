@@ -6,7 +6,7 @@ from array import array
 from bisect import bisect_left
 
 LIMIT = 1_000_000
-UNFINISHED = 0
+NOT_MARKED = 0
 
 
 def fingerprint(message_id: str) -> int:
@@ -14,11 +14,11 @@ def fingerprint(message_id: str) -> int:
     return hash(message_id) or 1
 
 
-class Finished:
+class RememberedMarks:
     """A sorted map from sequences to fingerprints, at 16 bytes an entry.
 
     Entries are added as messages are handed out, which is in ascending order, so that marks in any
-    order cost nothing. The ledger sets those of unmarked messages to ``UNFINISHED`` when a stream ends.
+    order cost nothing. The ledger sets those of unmarked messages to ``NOT_MARKED`` when a stream ends.
     """
 
     def __init__(self) -> None:
@@ -30,7 +30,7 @@ class Finished:
         at = self._find(sequence)
         if at < len(self._pairs) and self._pairs[at] == sequence:
             return self._pairs[at + 1]
-        return UNFINISHED
+        return NOT_MARKED
 
     def set(self, sequence: int, value: int) -> bool:
         """Return ``False`` if there is no room. The oldest entries stay, as they are replayed first."""
@@ -52,7 +52,7 @@ class Finished:
         """Return the last of the finished sequences that directly follow this one, or that sequence itself."""
         start = self._find(after + 1)
         try:
-            end = self._pairs.index(UNFINISHED, start) - 1  # No sequence is 0, so this finds a fingerprint.
+            end = self._pairs.index(NOT_MARKED, start) - 1  # No sequence is 0, so this finds a fingerprint.
         except ValueError:
             end = len(self._pairs)
         return self._pairs[end - 2] if end > start else after
