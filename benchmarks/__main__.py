@@ -11,7 +11,7 @@ import time
 
 from tests.support.waiting import ROOT
 
-from . import agents, calls, commands, conversations, mirror, page, resources, retries, rivals, streams, topics
+from . import agents, calls, commands, conversations, mirror, page, resources, retries, rivals, streams, texts, topics
 from .rows import measure
 from .stage import Stage, generated
 
@@ -19,13 +19,14 @@ from .stage import Stage, generated
 CORE = [
     *(streams.loop, streams.large, topics.group, calls.history, calls.posts),
     *(agents.agent, agents.replies, conversations.context, conversations.asks),
+    *(texts.parts, texts.prompts, texts.routing, texts.digests),
 ]
 # Ten times as many would only take longer.
 FIXED = [streams.live, calls.calls, conversations.waiting, topics.topics, commands.commands]
 # A proxy would change nothing, or they bring their own link.
 DIRECT = [
     *(streams.fields, streams.links, agents.workers, resources.resources, resources.marks),
-    *(retries.retries, mirror.mirror, rivals.rivals),
+    *(retries.retries, texts.huge, mirror.mirror, rivals.rivals),
 ]
 GROUPS = {group.__name__: group for group in CORE + FIXED + DIRECT}
 SIZES = {"trial": 0.01, "usual": 1, "tenfold": 10}

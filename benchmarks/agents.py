@@ -28,12 +28,12 @@ def _serve(agent):
     asyncio.run(agent.serve())
 
 
-def run_agent(client, backlog, work=read, run=Agent.run, hook=None, filters=None, **options):
+def run_agent(client, backlog, work=read, run=Agent.run, hook=None, filters=None, command=None, **options):
     """Handle the whole backlog."""
     agent = Agent(client, [backlog.topic], **options)
     handled = itertools.count(1)
 
-    def handle(d):
+    def handle(d, argument=None):
         work(d)
         if next(handled) == backlog.count:
             agent.stop()
@@ -43,7 +43,8 @@ def run_agent(client, backlog, work=read, run=Agent.run, hook=None, filters=None
         if next(handled) == backlog.count:
             agent.stop()
 
-    agent.on_message(**filters or {})(handle_async if inspect.iscoroutinefunction(work) else handle)
+    register = agent.on_command(command) if command else agent.on_message(**filters or {})
+    register(handle_async if inspect.iscoroutinefunction(work) else handle)
     if hook:
         agent.around(hook)
     run(agent)
@@ -51,7 +52,7 @@ def run_agent(client, backlog, work=read, run=Agent.run, hook=None, filters=None
         raise KeyboardInterrupt
 
 
-def _agent_rate(stage, backlog, work=read, **options):
+def agent_rate(stage, backlog, work=read, **options):
     def consume():
         with stage.client() as client:
             run_agent(client, backlog, work, **options)
@@ -61,7 +62,7 @@ def _agent_rate(stage, backlog, work=read, **options):
 
 def agent(stage):
     backlogs = stage.backlogs(15_000)
-    ours = partial(_agent_rate, stage, backlogs[0])
+    ours = partial(agent_rate, stage, backlogs[0])
     stub = partial(loops.stub_backlogs, stage, backlogs)
     by_author = partial(ours, workers=8, order_by=lambda d: d.message.author_id)
     guarded = partial(ours, hook=lambda d: contextlib.nullcontext(), filters={"skip_answered": True, "max_age": 10**9})
@@ -71,13 +72,13 @@ def agent(stage):
     yield Row("Agent, no-op, hook, skip_answered and max_age", guarded, STUB, stub)
 
     backlogs = stage.backlogs(5000)
-    ours = partial(_agent_rate, stage, backlogs[0], _read_async)
+    ours = partial(agent_rate, stage, backlogs[0], _read_async)
     stub = partial(_aio_stub_rate, stage, backlogs[0])
-    yield Row("Agent, async no-op handler", ours, "stub on grpc.aio", stub, 0.6)
-    yield Row("Agent, async no-op under serve()", partial(ours, run=_serve), "stub on grpc.aio", stub, 0.6)
+    yield Row("Agent, async no-op handler", ours, "stub on grpc.aio", stub)
+    yield Row("Agent, async no-op under serve()", partial(ours, run=_serve), "stub on grpc.aio", stub)
 
     backlogs = stage.backlogs(2000, size=100_000)
-    ours = partial(_agent_rate, stage, backlogs[0])
+    ours = partial(agent_rate, stage, backlogs[0])
     yield Row("Agent, no-op, 100 KB messages", ours, STUB, partial(loops.stub_backlogs, stage, backlogs), 0.9)
 
 
@@ -85,9 +86,9 @@ def workers(stage):
     async def wait(d):
         await asyncio.sleep(0.1)
 
-    threads = partial(_agent_rate, stage, *stage.backlogs(4800), lambda d: time.sleep(0.01), workers=32)
+    threads = partial(agent_rate, stage, *stage.backlogs(4800), lambda d: time.sleep(0.01), workers=32)
     yield Row("Agent, 32 handlers of 10 ms at once", threads, "the ideal", lambda: 32 / 0.01, 0.9, rounds=3)
-    tasks = partial(_agent_rate, stage, *stage.backlogs(5000), wait, workers=200)
+    tasks = partial(agent_rate, stage, *stage.backlogs(5000), wait, workers=200)
     name = "Agent, 200 async handlers of 100 ms at once"
     yield Row(name, tasks, "the ideal", lambda: 200 / 0.1, 0.9, rounds=3, place=HEADLINES)
 
@@ -128,12 +129,10 @@ def replies(stage):
 
     stub = partial(answered, _stub_replies)
     yield Row("d.reply in the loop", partial(answered, _loop_replies), STUB, stub, 0.9)
-    in_handler = partial(answered, _agent_rate, lambda d: d.reply(TEXT))
+    in_handler = partial(answered, agent_rate, lambda d: d.reply(TEXT))
     yield Row("d.reply in a handler", in_handler, STUB, stub, 0.9, place=HEADLINES)
     aio_stub = partial(answered, _aio_stub_rate, answer=True)
-    yield Row(
-        "d.aio.reply in a handler", partial(answered, _agent_rate, reply_async), "stub on grpc.aio", aio_stub, 0.9
-    )
+    yield Row("d.aio.reply in a handler", partial(answered, agent_rate, reply_async), "stub on grpc.aio", aio_stub, 0.9)
 
 
 def _loop_replies(stage, backlog):

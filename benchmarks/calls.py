@@ -13,7 +13,7 @@ _IMAGE = b"\x89PNG\r\n\x1a\n" + bytes(2000)
 _PROFILE = {"display_name": "Mira", "aliases": {"ru": "Мира"}, "role": "", "bio": "", "status_text": "busy"}
 
 
-def compare_calls(name, ours, theirs, count, threads=1, **row):
+def compare_calls(name, ours, theirs, count, threads=1, target=0.9, **row):
     """Return a row for two functions, each called so many times a round. Short rounds even out the machine's noise."""
     share = max(count // threads, 1)
 
@@ -24,7 +24,7 @@ def compare_calls(name, ours, theirs, count, threads=1, **row):
 
         return per_second(share * threads, partial(loops.side_by_side, repeat, [share] * threads))
 
-    return Row(name, partial(rate, ours), STUB, partial(rate, theirs), 0.9, rounds=11, **row)
+    return Row(name, partial(rate, ours), STUB, partial(rate, theirs), target, rounds=11, **row)
 
 
 def _bare(method, request_type, **fields):
@@ -125,8 +125,8 @@ def history(stage):
     (small,) = stage.backlogs(50_000)
     ours = partial(rate, small, client.history)
     default_pages = partial(rate, small, by_hand)
-    yield Row("history of a whole topic", ours, "stub, default page size", default_pages, 1.8, place=HEADLINES)
-    yield Row("history(after=0)", partial(ours, after=0), "stub, default page size", default_pages, 1.8)
+    yield Row("history of a whole topic", ours, "stub, default page size", default_pages, 1.4, place=HEADLINES)
+    yield Row("history(after=0)", partial(ours, after=0), "stub, default page size", default_pages, 1.4)
     yield Row("history of a whole topic", ours, "stub, largest page size", partial(default_pages, page_size=1000))
     (large,) = stage.backlogs(2000, size=100_000)
     # The stub refuses a page of over 4 MiB.

@@ -30,7 +30,7 @@ def _stub_chain(stub, message, known):
     return chain
 
 
-def _stub_context(stub, topic, message):
+def stub_context(stub, topic, message):
     """The 20 messages before it, its ancestors, and their authors. The page has room for later answers."""
     pb = generated().pb
     request = pb.HistoryRequest(topic_id=topic, before_sequence=NEWEST, limit=40)
@@ -53,7 +53,7 @@ def context(stage):
         topic = stage.topic()
         stage.peer.say(topic, 100, **content)
         message = next(client.history(topic, limit=1))
-        by_hand = partial(_stub_context, stub, topic, next(loops.stub_history(stub, topic, page_size=1)))
+        by_hand = partial(stub_context, stub, topic, next(loops.stub_history(stub, topic, page_size=1)))
         assert [one.id for one, _ in client.get_context(message)] == [one.id for one, _ in by_hand()]
         return message, by_hand
 
@@ -97,7 +97,7 @@ def _deep_conversation(stage):
     raw = next(loops.stub_history(stub, topic))
     baseline = "stub, a call for each parent"
     ours = partial(per_second, 1, partial(client.get_context, message))
-    theirs = partial(per_second, 1, partial(_stub_context, stub, topic, raw))
+    theirs = partial(per_second, 1, partial(stub_context, stub, topic, raw))
     yield Row("get_context, depth 20, 20 ms round trip", ours, baseline, theirs, 5, rounds=3, place=HEADLINES)
     ours = partial(per_second, 1, partial(client.get_reply_chain, message))
     theirs = partial(per_second, 1, partial(_stub_chain, stub, raw, {}))

@@ -42,12 +42,13 @@ class Backlog(NamedTuple):
 class Stage(ExitStack):
     """A peer, and what stands between it and the client. Use it in ``with``."""
 
-    def __init__(self, scale=1.0, *, haproxy=False, tls=False, round_trip=0.0):
+    def __init__(self, scale=1.0, *, haproxy=False, tls=False, round_trip=0.0, flags=()):
         super().__init__()
         self.scale = scale
         self._haproxy = haproxy
         self._tls = tls
         self._round_trip = round_trip
+        self._flags = flags
         self._backlogs = {}
 
     def __enter__(self):
@@ -63,7 +64,7 @@ class Stage(ExitStack):
         files = make_certificates(self._folder) if self._tls else None
         self._ca_file = files.ca if files else None
         flags = ["-cert", files.server_cert, "-key", files.server_key] if files and not self._haproxy else []
-        self.peer = self.enter_context(Peer(*flags))
+        self.peer = self.enter_context(Peer(*flags, *self._flags))
         self.address = self.peer.address
         if self._haproxy:
             self.address = start_haproxy(self._start_program, self._folder, self.address, files)

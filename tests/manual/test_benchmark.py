@@ -74,7 +74,14 @@ def test_a_run_replaces_the_figures_of_the_page_and_keeps_its_text(tmp_path):
 
 
 @pytest.mark.usefixtures("start_peer")  # The benchmark starts its own, so only `make interop` runs this.
-@pytest.mark.parametrize("groups", ["loop large group history live", "posts calls agent replies context asks waiting"])
+@pytest.mark.parametrize(
+    "groups",
+    [
+        "loop large group history live",
+        "posts calls agent replies context asks waiting",
+        "parts prompts routing digests huge",
+    ],
+)
 def test_the_rows_run(groups):
     pytest.importorskip("grpc_tools")
     command = [sys.executable, "-m", "benchmarks", "--size=trial", *groups.split()]
