@@ -13,8 +13,9 @@ from collections.abc import Iterable, Iterator
 _UNSPACED_SCRIPTS = {"CJK", "HIRAGANA", "KATAKANA", "HANGUL", "THAI", "LAO", "KHMER", "MYANMAR"}
 AT_SIGN = r"[@＠﹫](?=[^\s@])"
 _AT_SIGN = re.compile(AT_SIGN)
-_CODE_DELIMITER = re.compile(r"`+|^ {0,3}~{3,}", re.MULTILINE)
-_QUOTED_LINE = re.compile(r"^[ \t]*>.*", re.MULTILINE)
+# These begin with a plain character and not with "^", so that the search can skip through a long text.
+_CODE_DELIMITER = re.compile(r"``*|\n {0,3}~{3,}")
+_QUOTED_LINE = re.compile(r"\n[ \t]*>.*")
 _LINK = re.compile(r"://[!-(*-~]+")  # Up to a space, or the bracket that ends a Markdown link.
 _HANDLE_AND_SLASH = re.compile(r"(?<![^\W_])@[\w.-]+\**/\Z")
 # Unlike the last part of a path, a command starts a word, and has only one slash.
@@ -54,7 +55,7 @@ def prose(text: str) -> str:
     """Return the parts of a text that can hold a mention, or an empty string if there is no mention at all."""
     if not _AT_SIGN.search(text):
         return ""
-    text = _QUOTED_LINE.sub("", text)
+    text = _QUOTED_LINE.sub("\n", "\n" + text)
     text = " ".join(_outside_code(text))
     text = _LINK.sub(" ", text)
     return text if any(_handle_starts(text)) else ""
