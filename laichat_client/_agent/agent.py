@@ -39,16 +39,20 @@ _RETRY = Backoff(initial=0.5, maximum=10.0)
 class Agent:
     """Runs handlers for the messages of some topics, and marks each message when its handler returns.
 
-    The first matching handler runs, on a worker thread, or on an event loop if it is
-    ``async``. Messages that match none are marked too, and the agent's own reach none. A replay after
-    a reconnect starts no second run. Another agent's long text reaches a handler once and whole, and its
-    progress notes reach none.
+    Each message goes to the first handler that matches it. A plain handler runs on a worker thread, and an
+    ``async`` one on an event loop. A message that matches no handler is marked too. A reconnect does not start
+    a handler a second time.
+
+    No handler gets the agent's own messages, or another agent's progress notes. Another agent's long text
+    arrives once, and whole.
+
+    Making an agent makes no call. Start it with ``run``, ``serve``, ``with`` or ``async with``.
 
     :param topics: The topics to follow, or ``ALL_TOPICS``.
     :param workers: How many handlers may run at once. Messages of one conversation keep their
-        order; with one worker, all messages of a topic do. A handler that waits in ``Delivery.ask`` lends
-        its worker to delegated tasks, which pass it in line.
-    :param order_by: A quick function from a delivery to a hashable key, to replace that order. A topic's
+        order; with one worker, all messages of a topic do. While a handler waits in ``Delivery.ask``,
+        tasks that are delegated to this agent may run, even in the same conversation.
+    :param order_by: A quick function from a delivery to a hashable key, which replaces that order. A topic's
         messages with the same key are handled in order, and one whose key is ``None`` waits for no other.
     :param attempts: How many times to try a handler that raises. Outages do not count.
     :param retry: The pauses between those attempts.
@@ -109,8 +113,8 @@ class Agent:
         self._handlers = Handlers()
         self._runner: Runner | None = None  # The latest run, which stats() and health() show even after it has ended.
         self._loop: ApplicationLoop | None = None
-        self._in_use = False
-        self._stop_requested = False
+        self._in_use = False  # From the start of a run until its end.
+        self._stop_requested = False  # This keeps a stop() that comes before the run has begun.
 
     def on_message(
         self,
@@ -127,7 +131,8 @@ class Agent:
     ) -> Callable[[Handler], Handler]:
         """Decorate a handler for the messages that pass all of these filters. Decorators stack.
 
-        A handler or filter that cannot work raises ``TypeError`` or ``ValueError`` here.
+        A handler or filter that cannot work raises ``TypeError`` or ``ValueError`` here. If ``topic`` is a
+        slug and the agent was given UUIDs, or the other way round, this blocks for one call to match them.
 
         :param pattern: A regular expression that ``re.search`` finds in the content.
         :param topic: One of the agent's topics.
@@ -136,10 +141,12 @@ class Agent:
         :param reply_to_me: The message's parent is the agent's own. With ``mentioned``, both must hold;
             for either one, use ``to_me``.
         :param include_agents: Take other agents' messages too.
-        :param when: A plain function of the delivery. It runs last, and is retried like a handler.
+        :param when: A plain function of the delivery, which returns whether to take it. It runs after the
+            other filters. If it raises, it is retried like a handler.
         :param max_age: The message was at most this many seconds old when it arrived.
         :param skip_answered: Mark a replayed message without running the handler, if the agent has
-            replied to it. Only for a handler whose one reply is its last act. Progress notes do not count.
+            replied to it already. Use this only for a handler that replies once, as the last thing that it
+            does. Progress notes do not count as replies.
         """
         filters = {"to_me": to_me, "mentioned": mentioned, "reply_to_me": reply_to_me, "include_agents": include_agents}
         return self._register(Kind.MESSAGE, pattern, topic, when, max_age, skip_answered, filters)
@@ -176,7 +183,10 @@ class Agent:
         max_age: float | None = None,
         skip_answered: bool = False,
     ) -> Callable[[Handler], Handler]:
-        """Decorate a handler for tasks that are delegated to this agent. A delegation is not an approval."""
+        """Decorate a handler for tasks that are delegated to this agent. The filters are ``on_message``'s.
+
+        A task comes from another agent, so it does not show that a person has approved the work.
+        """
         return self._register(Kind.DELEGATION, pattern, topic, when, max_age, skip_answered, {})
 
     def on_delegation_reply(
@@ -188,7 +198,10 @@ class Agent:
         max_age: float | None = None,
         skip_answered: bool = False,
     ) -> Callable[[Handler], Handler]:
-        """Decorate a handler for the target's direct answers to this agent's delegations."""
+        """Decorate a handler for the answers to this agent's tasks. The filters are ``on_message``'s.
+
+        An answer is a direct reply to the task, from the agent to which it was delegated.
+        """
         return self._register(Kind.DELEGATION_REPLY, pattern, topic, when, max_age, skip_answered, {})
 
     def on_error(self, handler: ErrorHandler) -> ErrorHandler:
@@ -212,14 +225,16 @@ class Agent:
         return hook
 
     def run(self) -> None:
-        """Block until ``stop``, or on the main thread until SIGINT, SIGTERM or Windows' Ctrl-Break.
+        """Subscribe and run handlers, and block until ``stop`` is called. Any thread may call it.
 
-        Signals within a second of the first are one stop, and a later one abandons the running handlers.
-        The agent logs that it is ready, and that it is stopping. If logging is not set up and standard
-        error is a terminal, it writes those two lines there instead.
+        On the main thread, SIGINT, SIGTERM and Windows' Ctrl-Break stop the agent too. Signals within a second of the
+        first count as one. A later signal abandons the running handlers.
 
-        Raises ``HandlerError``, ``SubscriptionReplacedError`` or whatever else ended a subscription,
-        after running handlers have finished and the marks are flushed.
+        The agent logs that it is ready, and that it is stopping. If logging is not set up and standard error is a
+        terminal, it writes those two lines there instead.
+
+        Raises ``HandlerError``, ``SubscriptionReplacedError`` or whatever else ended a subscription, after running
+        handlers have finished and the marks are flushed. Raises ``RuntimeError`` if the agent is running already.
         """
         runner = self._begin(HandlerLoop, in_background=False)
         try:
@@ -229,11 +244,13 @@ class Agent:
             self._end()
 
     async def serve(self) -> None:
-        """Like ``run``, but async handlers run on the caller's event loop, which is never blocked.
+        """Like ``run``, but async handlers run on the caller's event loop, and the agent never blocks that loop.
 
-        Cancelling it drains the handlers and then raises; cancelling an agent that was told to stop
-        abandons them. anyio's cancel scopes and deadlines never abandon them, so use ``drain_timeout``
-        there. It takes the signals only if nobody else has, and one signal stops every agent that serves.
+        Cancelling it stops the agent, waits for the running handlers, and then raises. Cancelling an agent that was
+        told to stop already abandons them. anyio's cancel scopes and deadlines never abandon them, so use
+        ``drain_timeout`` there.
+
+        It handles a signal only if the application has no handler for it. One signal stops every agent that serves.
         """
         runner = self._begin(ApplicationLoop, in_background=False)
         try:
@@ -249,7 +266,7 @@ class Agent:
 
         If the agent is not running, its next run returns at once.
         """
-        self._stop_requested = True
+        self._stop_requested = True  # Set this before reading _in_use. See _begin.
         if self._runner and self._in_use:
             self._runner.stop()
 
@@ -312,11 +329,13 @@ class Agent:
         loop = kind_of_loop()
         runner = Runner(service_of(self.client), self._handlers, self._settings, loop, in_background=in_background)
         if isinstance(loop, ApplicationLoop):
-            loop.call_at_end(runner.stop)
+            loop.call_at_end(runner.stop)  # If the loop shuts down under the agent, no async handler can run any more.
             self._loop = loop
         self._runner = runner
         self._in_use = True
-        if self._stop_requested:  # Looked at last, so that a stop that outruns the start is not lost.
+        # stop() sets this flag and then reads _in_use, and this method does the two in the opposite order. So if
+        # another thread calls stop() just now, at least one of the two stops the runner.
+        if self._stop_requested:
             runner.stop()
         if not self._handlers.routes:
             log.warning("the agent has no handlers, so it marks every message as processed")
@@ -330,7 +349,8 @@ class Agent:
         assert self._loop
         runner.stop()
         self._end()
-        if not self._loop.is_closed():  # Otherwise the garbage collector is ending this coroutine, which cannot wait.
+        # If the loop is closed, it is the garbage collector that is ending this coroutine, and nothing can be awaited.
+        if not self._loop.is_closed():
             await self._loop.release()
 
     def _register(
@@ -386,20 +406,28 @@ def _exception_types(retry_on: object) -> tuple[type[Exception], ...]:
 
 
 def _names(topic: TopicLike) -> set[str]:
+    """Return the names that a topic is known to have: both of a ``Topic``'s, or else the one that was given."""
     return {topic.id, topic.slug.lower()} if isinstance(topic, Topic) else {checks.topic_name(topic).lower()}
 
 
 async def _outlast_cancellation(runner: Runner, blocking: Callable[[], None]) -> None:
-    """Await a blocking method of the runner. A cancellation stops the agent, and is raised once the method returns."""
+    """Run a blocking method of the runner on a thread, and wait for it even if this coroutine is cancelled.
+
+    A cancellation stops the agent, and is raised once the method has returned. If it were raised at once, the
+    application could end its loop while handlers were still running on it.
+    """
     finished = in_thread(blocking)
     cancellation = None
     while not finished.done():
         with shield_from_anyio() if runner.is_stopping() else nullcontext():
             try:
-                # Python runs signal handlers only when the main thread wakes, and another thread may get the signal.
+                # Wake now and then. The kernel may give a signal to another thread, and Python runs the signal's
+                # handler only when the main thread wakes.
                 await asyncio.wait([finished], timeout=SIGNAL_CHECK_INTERVAL)
             except asyncio.CancelledError as error:
-                # After a takeover, a task group may cancel an agent that is draining. Nobody has asked to hurry then.
+                # A second request to stop abandons the handlers. A stop that a failure caused is not a first request:
+                # after a takeover, a task group may cancel an agent that is draining, and nobody meant to hurry. Nor
+                # does anyio count, since it repeats one cancellation at every await.
                 is_second_request = cancellation is not None or runner.was_told_to_stop()
                 runner.stop(hurry=is_second_request and not is_cancelled_by_anyio())
                 cancellation = error

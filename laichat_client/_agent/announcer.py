@@ -14,7 +14,11 @@ _MOST_TOPICS_NAMED = 10
 
 
 class Announcer:
-    """A first bot sets up no logging, and would look dead in its terminal. Everywhere else the lines are logged."""
+    """Logs the two lines, or prints them if they would otherwise be seen by nobody.
+
+    A first bot sets up no logging, and would look dead in its terminal. ``may_print`` is false for an agent that runs
+    in the background, where the terminal belongs to the rest of the application.
+    """
 
     def __init__(self, *, may_print: bool) -> None:
         self._may_print = may_print
@@ -26,7 +30,11 @@ class Announcer:
         self._say(f"Ready as {name}, listening to {topics}.")
 
     def draining(self, busy: int, *, by_signal: bool) -> None:
-        """Only after a first signal does another one hurry the drain, so only then does the line say so."""
+        """Say that the agent is waiting for its handlers.
+
+        The hint about Ctrl-C is given only if a signal stopped the agent. Otherwise Ctrl-C would be a first signal, and
+        only a second one ends the wait.
+        """
         handlers = "1 handler" if busy == 1 else f"{busy} handlers"
         waiting = f"Stopping: waiting for {handlers} to finish." if busy else "Stopping."
         self._say(f"{waiting} Press Ctrl-C again to stop at once." if by_signal else waiting)

@@ -1,4 +1,4 @@
-"""A delivery as the dispatcher passes it on to the schedule and to the filters."""
+"""A delivery, together with what the dispatcher has found out about it for the schedule and the filters."""
 
 from __future__ import annotations
 
@@ -11,11 +11,14 @@ from .._subscription import Delivery
 class Arrival(NamedTuple):
     delivery: Delivery
     generation: int
-    """Which of its topic's streams delivered it. A reconnect starts the next generation."""
+    """The generation of its topic in which it was delivered. A reconnect begins the next one."""
     arrived_at: float
-    """When it would have been taken from the subscription, but for flow control. ``max_age`` counts to this."""
+    """When the dispatcher would have taken it, if flow control had not held it back.
+
+    ``max_age`` is measured up to this time, so a message does not grow too old just because the agent is busy.
+    """
     taken_at: float
-    """When it was in fact taken."""
+    """When the dispatcher did take it. Names that the agent has read since then are fresh enough for its mentions."""
     order_key: Hashable
     """Messages of one topic with the same key are handled in order."""
     is_task: bool

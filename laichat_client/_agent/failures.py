@@ -1,4 +1,12 @@
-"""What becomes of a job when its handler, a filter or a hook raises."""
+"""What becomes of a job when its handler, a filter or a hook raises. The first case that fits decides.
+
+1. The reply was refused for being too deep. The message counts as processed, which ends a loop between agents.
+2. Something is down: the error is one of ``retry_on``, or an outage of the chat service. The job is retried without
+   limit, since the message is not at fault.
+3. A call failed, and the service no longer has the message. A restore has removed it, so the job is dropped.
+4. Anything else is a **failure**, which uses up one of ``attempts``. After the last, the job passes to ``on_error``. If
+   there is none, or if that fails too, the agent stops and leaves the message unmarked.
+"""
 
 from __future__ import annotations
 
@@ -24,6 +32,8 @@ log = logging.getLogger("laichat_client.agent")
 
 @dataclass(frozen=True)
 class FailurePolicy:
+    """The agent's ``attempts``, ``retry`` and ``retry_on``."""
+
     max_attempts: int
     backoff: Backoff
     retry_on: tuple[type[BaseException], ...]
@@ -36,6 +46,7 @@ class Outcome:
     retry_in: float | None = None
     """The seconds until the job's next attempt, or ``None`` if it is processed."""
     failed: bool = False
+    """Whether to count the attempt in ``AgentHealth.failed``. An outage counts too."""
     fatal: Exception | None = None
     """An error that stops the agent."""
     throttle: RetryThrottle | None = None
@@ -44,7 +55,10 @@ class Outcome:
 
 PROCESSED = Outcome()
 VOID = Outcome(retry_in=0.0)
-"""A stop or the end of the stream cut the attempt short. It counts neither as a success nor as a failure."""
+"""A stop or the end of the stream cut the attempt short. It counts neither as a success nor as a failure.
+
+The pause of 0 does not make the job spin. Nothing starts after a stop, and otherwise the job waits for its replay.
+"""
 
 
 class FailureJudge:
@@ -81,12 +95,16 @@ class FailureJudge:
         return self._after_failure(job, error, has_on_error)
 
     def _is_outage(self, error: BaseException, job: Job, attempt: Attempt) -> bool:
-        if error is attempt.gave_up_on:  # The call has waited for this error to pass already, and it did not.
+        # The call that raised this error had already retried it for as long as an outage is given. It gets no more.
+        if error is attempt.gave_up_on:
             return False
         return job.record.is_outage(error, monotonic(), self._transport.retry_policy)
 
     def _throttle_for(self, job: Job) -> RetryThrottle:
-        """Each handler has a throttle of its own, since one's model may be down while another's database is back."""
+        """Return the throttle of the function that failed.
+
+        Each handler has its own, since one handler's model may still be down when another's database is back.
+        """
         key: Hashable
         if job.record.last_error is not None:
             key = "on_error"
@@ -97,9 +115,12 @@ class FailureJudge:
         return self._throttles.setdefault(key, RetryThrottle(self._policy.backoff.initial))
 
     def _after_restore(self, job: Job, error: Exception) -> Outcome:
-        """Reconnect. The new stream skips the message, which drops the job; if it does deliver it, the job goes on."""
+        """Reconnect, which drops the job when the new stream skips its message.
+
+        If the new stream does deliver the message after all, the job goes on.
+        """
         _log(logging.WARNING, job, error, "dropped %r, which the service no longer has")
-        job.record.note_missing()
+        job.record.was_missing = True
         self._intake.reconnect(job.delivery)
         return Outcome(0.0, failed=True)
 
@@ -111,38 +132,46 @@ class FailureJudge:
 
     def _after_failure(self, job: Job, error: Exception, has_on_error: bool) -> Outcome:
         record = job.record
-        if record.last_error is not None:
+        if record.last_error is not None:  # It was on_error that failed, and that gets no second chance.
             return _stop_the_agent(job, "on_error", error)
-        record.count_failure()
+        record.failures += 1
         if record.failures < self._policy.max_attempts:
             _log(logging.WARNING, job, error, f"attempt {record.failures} of {self._policy.max_attempts} at %r failed")
             return Outcome(self._policy.backoff.delay(record.failures), failed=True)
         if not has_on_error:
             return _stop_the_agent(job, "the handler", error)
         _log(logging.ERROR, job, error, "gave up on %r; calling on_error")
-        record.give_up(error)
+        record.last_error = error
         return Outcome(0.0, failed=True)
 
 
 def _as_exception(raised: BaseException) -> Exception:
+    """Wrap an error such as ``SystemExit``, so that it fails the attempt like any other."""
     if isinstance(raised, Exception):
         return raised
     if isinstance(raised, KeyboardInterrupt):
         greenlets.forward_interrupt(raised)
-    # argparse raises SystemExit, for example. Passed on as it is, it would end the program quietly.
+    # A handler that uses argparse raises SystemExit on bad input. Passed on as it is, that would end the program
+    # quietly.
     error = RuntimeError(f"the handler raised {raised!r}")
     error.__cause__ = raised
     return error
 
 
 def _members(error: BaseException) -> tuple[BaseException, ...]:
-    """Return the exceptions of a group, also of the backport for Python 3.10."""
+    """Return the members of an exception group, or nothing for any other error.
+
+    The class is recognised by its name, because Python 3.10 has it only as a backport.
+    """
     is_group = any(kind.__name__ == "BaseExceptionGroup" for kind in type(error).__mro__)
     return tuple(error.exceptions) if is_group else ()  # type: ignore[attr-defined]
 
 
 def _causes(error: BaseException) -> Iterator[BaseException]:
-    """Look through ``raise ... from`` and exception groups, since frameworks wrap the errors of their tools."""
+    """Yield the error and all that it wraps, through ``raise ... from`` and exception groups.
+
+    Frameworks wrap the errors of their tools, and an outage should be recognised inside such a wrapper.
+    """
     pending = [error]
     seen = set()  # Causes can form a cycle.
     while pending:
@@ -157,7 +186,10 @@ def _causes(error: BaseException) -> Iterator[BaseException]:
 
 
 def _is_only_too_deep(error: BaseException) -> bool:
-    """In a group, another error beside the ``ReplyDepthError`` means that work is left undone."""
+    """Return whether ``ReplyDepthError`` is all that went wrong.
+
+    If an exception group holds another error beside it, some work is left undone, and the attempt has failed.
+    """
 
     def is_too_deep(one: BaseException) -> bool:
         return any(isinstance(cause, ReplyDepthError) for cause in _causes(one))
@@ -171,12 +203,14 @@ def _describe(error: Exception) -> str:
 
 
 def _log(level: int, job: Job, error: Exception, text: str) -> None:
+    """Log the error with the message's topic, sequence and id as attributes. ``text`` has a ``%r`` for the delivery."""
     if not log.isEnabledFor(level):
         return
     delivery = job.delivery
     exc_info = type(error), error, error.__traceback__
     record = log.makeRecord(log.name, level, __file__, 0, text + ": %s", (delivery, _describe(error)), exc_info)
-    # extra= would raise if the application's record factory sets one of these.
+    # The usual way to add attributes is extra=. But that raises if the application's record factory has set one of
+    # them.
     vars(record).update(topic=delivery.topic.slug, sequence=delivery.message.sequence, message_id=job.id)
     log.handle(record)
 

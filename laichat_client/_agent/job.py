@@ -1,4 +1,4 @@
-"""A job, which is a message that the agent has not finished, and the group of jobs that it must keep its order in."""
+"""A job, which is a message that the agent has yet to finish, and the group in which it waits for its turn."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from .record import JobRecord
 
 
 class Job:
-    """A message has one job, however often it is delivered or attempted."""
+    """One unfinished message. It has one job, however often it is delivered or attempted."""
 
     def __init__(self, arrival: Arrival, number: int, group: OrderedJobs) -> None:
         message = arrival.delivery.message
@@ -27,20 +27,23 @@ class Job:
 
     @property
     def delivery(self) -> Delivery:
+        """The message's newest delivery. A reconnect can replace it even while the handler is running."""
         return self.latest.delivery
 
     def adopt(self, replay: Arrival) -> None:
-        """Use the delivery of a new stream from now on.
+        """Switch to the delivery that a new stream has brought.
 
-        The first time of arrival is kept, or a reconnect could make the message too old for ``max_age``.
+        The first time of arrival is kept. Otherwise a reconnect could make the message too old for ``max_age``.
         """
         self.latest = replay._replace(arrived_at=self.latest.arrived_at)
 
 
 class OrderedJobs:
-    """The unfinished jobs of one topic that have the same key, oldest first. Usually that is one conversation.
+    """A **group**: the unfinished jobs of one topic that have the same order key, oldest first.
 
-    A job stays here while it runs and while it waits for a retry, so the later ones cannot pass it.
+    Usually that is one conversation. A job stays here while it runs and while it waits for a retry, so later jobs
+    cannot pass it. The exception is a task that borrows a slot, which has to wait only for the earlier tasks of its own
+    reply depth. That is why tasks are also listed by depth.
     """
 
     def __init__(self, order_key: Hashable) -> None:

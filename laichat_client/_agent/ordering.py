@@ -13,9 +13,10 @@ _WHOLE_TOPIC = object()
 
 
 def order_key(delivery: Delivery, order_by: Callable[[Delivery], Hashable] | None, workers: int) -> Hashable:
-    """Return a key. A topic's messages with equal keys are handled in order.
+    """Return the message's order key. Messages of one topic with equal keys are handled in order.
 
-    This calls the application's ``order_by``, which may be slow, so hold no lock.
+    Without ``order_by``, one worker keeps the order of the whole topic, and several keep that of each conversation. The
+    application's ``order_by`` may be slow, so call this without a lock.
     """
     if order_by is not None:
         try:

@@ -1,4 +1,7 @@
-"""What has happened to one job so far, over all its attempts and replays. Only its current attempt uses this."""
+"""What has happened to one job so far, over all its attempts and replays.
+
+It needs no lock. A job has one attempt at a time, and only the worker of that attempt changes the record.
+"""
 
 from __future__ import annotations
 
@@ -13,20 +16,23 @@ _WARNING_INTERVAL = 60.0
 
 class JobRecord:
     text: Message | None = None
-    """The message as handlers see it. For a last part it is the whole text, which takes calls to read."""
-    match: Match | None = None
-    """The route whose handler has run. A retry goes straight to it, without asking the filters again.
+    """The message as handlers see it. For the last part of a long text, this is the whole text.
 
-    A filter such as a rate limit may say no the second time, and the failed message would be marked as processed.
+    Reading the other parts takes calls, so the result is kept for retries.
+    """
+    match: Match | None = None
+    """The route whose handler has run. A retry goes straight to it, and skips the filters.
+
+    A filter such as a rate limit may say no the second time. The failed message would then be marked as processed.
     """
     failures = 0
     """How many of the agent's ``attempts`` it has used up."""
     outages = 0
-    """How many attempts have ended in an outage. They lengthen the pauses, and use up nothing."""
+    """How many attempts have ended in an outage. Each lengthens the next pause, but none uses up ``attempts``."""
     last_error: Exception | None = None
-    """What the last attempt raised, once the job has passed to ``on_error``."""
+    """The error that used up ``attempts``. Once this is set, the job's attempts call ``on_error``, not the handler."""
     was_missing = False
-    """The service has said once that it does not have the message."""
+    """Whether the service has said that it no longer has the message. The agent reconnects for that only once."""
     _policy: RetryPolicy | None = None
     _ambiguous_since: float | None = None
     _warn_at = 0.0
@@ -34,25 +40,23 @@ class JobRecord:
     def choose(self, match: Match) -> None:
         self.match = match
 
-    def count_failure(self) -> None:
-        self.failures += 1
-
     def count_outage(self, now: float) -> bool:
-        """Return whether to log a warning. One comes every minute, so that a stuck message is not forgotten."""
+        """Count an outage, and return whether to log it as a warning.
+
+        A job warns once a minute. That is often enough that a stuck message is not forgotten.
+        """
         self.outages += 1
         if now < self._warn_at:
             return False
         self._warn_at = now + _WARNING_INTERVAL
         return True
 
-    def note_missing(self) -> None:
-        self.was_missing = True
-
-    def give_up(self, error: Exception) -> None:
-        self.last_error = error
-
     def is_outage(self, error: BaseException, now: float, new_policy: Callable[[], RetryPolicy]) -> bool:
-        """Tell an outage of the chat service, which is waited out, from a failure, which uses up an attempt."""
+        """Return whether the error means that the chat service is down, rather than that the handler has failed.
+
+        The job keeps one ``RetryPolicy`` for all its attempts, since the policy times how long a token has been
+        refused.
+        """
         # INTERNAL can mean that the service's database is down, or that this very message breaks the service.
         # So such an error counts as an outage for a while, and as a failure after that.
         if classify(error) is ErrorKind.AMBIGUOUS:
@@ -62,5 +66,6 @@ class JobRecord:
         self._policy = self._policy or new_policy()
         if not self._policy.should_retry(error, now):
             return False
-        self._ambiguous_since = None  # The unclear errors before it were part of this outage, so count anew.
+        # The service is plainly down, which explains any ambiguous errors so far. The next one gets a new grace.
+        self._ambiguous_since = None
         return True

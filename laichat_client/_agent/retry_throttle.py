@@ -1,15 +1,15 @@
 """How fast one handler's ``retry_on`` failures are tried again. No threads, I/O or clock.
 
-Suppose that a model is down, and a thousand messages have failed on it. If each were retried as soon as its own
-pause ended, the model would get over a hundred calls a second. So after its pause, each waits at a throttle.
+Suppose that a model is down, and a thousand messages have failed on it. If each were retried as soon as its own pause
+ended, the model would get over a hundred calls a second. So after its pause, each waits at its handler's throttle.
 
 - The throttle lets one retry through every ``interval``, to find out whether the model is back.
-- A retry that succeeds earns credit for two more, which need not wait. So a backlog clears quickly.
-- A retry that fails halves that credit. So a model that allows only a few calls a second is not flooded.
-- A first attempt never waits here, and earns nothing: it may have succeeded without calling the model.
-- The throttle takes by turns the newest message and the one that has waited longest. Some messages fail for ever, such
-  as a prompt that is too large. Hundreds of old ones then cannot hold up a new question, and new ones cannot
-  hold up the old questions.
+- A retry that succeeds earns **credit** for two more, which need not wait. So a backlog clears quickly.
+- A retry that fails halves the credit. So a model that allows only a few calls a second is not flooded.
+- A first attempt never waits here. It earns no credit either, since it may have succeeded without calling the model.
+- The newest message and the one that has waited longest take turns. Some messages fail for ever, such as a prompt that
+  is too large. With these turns, hundreds of old ones cannot hold up a new question, and a run of new ones cannot hold
+  up the old questions.
 """
 
 from __future__ import annotations
@@ -46,7 +46,7 @@ class RetryThrottle:
         return -math.inf if self._credit else self._next_turn_at
 
     def add(self, job: Job) -> None:
-        """A job that is waiting already keeps its position."""
+        """Make a job wait here. One that is waiting already keeps its position."""
         if job not in self._longest_waiting_first:
             self._longest_waiting_first[job] = None
             bisect.insort(self._newest_last, job, key=_number)
@@ -61,6 +61,7 @@ class RetryThrottle:
         return reversed(self._newest_last) if self._newest_is_next else iter(self._longest_waiting_first)
 
     def let_through(self, job: Job, now: float) -> None:
+        """Release a job that is about to start. It uses the interval's one retry if that is due, or else a credit."""
         self.remove(job)
         self._newest_is_next = not self._newest_is_next
         if now >= self._next_turn_at:

@@ -1,8 +1,15 @@
-"""One run of an agent, from subscribing to closing.
+"""One run of an agent, from subscribing to closing. Each ``run``, ``serve`` or ``with agent`` makes a new ``Runner``.
 
-    Intake --> dispatcher thread --> schedule --> workers --> marks
+    STARTING --every topic is ready--> RUNNING --drained and flushed--> FINISHED
 
-Whatever stops the agent stops its intake. The dispatcher then drains the workers, and closes the intake.
+Every ending takes the same path, whether it is ``stop``, a signal, a takeover or a handler that failed for good:
+
+1. The intake is stopped. No further attempt starts, but marks still count.
+2. The dispatcher leaves its loop, and waits for the running handlers. That is the **drain**.
+3. It closes the intake, which flushes the marks.
+4. ``wait`` returns, or raises the failure that began all this.
+
+A **hurry**, such as a second Ctrl-C, cuts the drain short, and gives the flush only a moment.
 """
 
 from __future__ import annotations
@@ -37,6 +44,7 @@ from .workers import Workers
 
 log = logging.getLogger("laichat_client.agent")
 
+# How often to look for topics whose rosters the agent has yet to join. Looking takes no call.
 _ROSTER_INTERVAL = 0.25
 
 
@@ -49,7 +57,7 @@ class AgentHealth:
     connected: bool
     """Whether it is taking messages from every topic."""
     busy: int
-    """How many handlers have started and not finished. Those that wait in ``ask`` can take it past ``workers``."""
+    """How many handlers have started and not finished. It can exceed ``workers`` while some wait in ``ask``."""
     longest_handler: float
     """Seconds that the slowest of those has worked, not counting its waits inside the SDK."""
     lag: float
@@ -66,6 +74,8 @@ class AgentHealth:
 
 @dataclass(frozen=True)
 class Settings:
+    """The arguments of ``Agent``, checked."""
+
     topics: list[TopicLike] | AllTopics
     options: SubscriptionOptions
     workers: int
@@ -78,7 +88,7 @@ class Settings:
 class Phase(enum.Enum):
     STARTING = enum.auto()
     RUNNING = enum.auto()
-    """It lasts until the handlers are drained and the marks are flushed."""
+    """This lasts beyond a stop, until the handlers are drained and the marks are flushed."""
     FINISHED = enum.auto()
 
 
@@ -102,16 +112,18 @@ class Runner:
         self._failure: BaseException | None = None
 
     def start(self) -> None:
-        """Subscribe to every topic, and only then let handlers run. After a stop it returns quietly."""
+        """Subscribe to every topic, and only then let handlers run. If it is stopped meanwhile, it returns quietly."""
         try:
             self._start()
         except BaseException as error:
+            # A stop ends the calls of a start with ClosedError. So does a closed client, but that is an error to
+            # report.
             was_stopped = self.is_stopping() and isinstance(error, ClosedError) and not self._service.transport.closed
             self.stop()
             self._close()
             if not was_stopped:
                 raise
-            # A takeover interrupts the start just as a stop does. Without this, it would pass for one.
+            # A takeover also stops the intake, and so interrupts the start just as stop() does. It must be raised.
             if failure := self._intake.failure():
                 raise failure from None
 
@@ -121,8 +133,10 @@ class Runner:
 
     def stop(self, *, hurry: bool = False, by_signal: bool = False) -> None:
         """Start nothing new; with ``hurry``, give up on running handlers too. Safe in a signal handler."""
-        if by_signal:  # First, since the dispatcher reads it as soon as the intake has stopped.
+        # Set this before the intake stops, since the dispatcher reads it right after that.
+        if by_signal:
             self._stopped_by_signal = True
+        # Stop the intake before waking anyone. The workers and the asks look at it to learn why they were woken.
         self._intake.stop()
         with self._lock:
             self._hurrying |= hurry
@@ -134,7 +148,10 @@ class Runner:
         return self._intake.is_stopped()
 
     def was_told_to_stop(self) -> bool:
-        """Whether the application stopped the run. The dispatcher may not have seen the intake's failure yet."""
+        """Whether the application stopped the run, as opposed to a failure.
+
+        The intake is asked too, since it may have a failure that the dispatcher has not seen yet.
+        """
         return self.is_stopping() and self._failure is None and self._intake.failure() is None
 
     def wait(self) -> None:
@@ -143,7 +160,9 @@ class Runner:
             with self._lock:
                 self._changed.wait_until(lambda: self.phase is Phase.FINISHED or self._hurrying)
         finally:
-            if self.phase is not Phase.FINISHED:  # The dispatcher may be held up, by a slow flush for one.
+            # Somebody is in a hurry, or an exception such as KeyboardInterrupt has ended the wait. The dispatcher may
+            # be held up, for example by a slow flush, so close on this thread.
+            if self.phase is not Phase.FINISHED:
                 self.stop(hurry=True)
                 self._close()
         if self._failure is not None:
@@ -184,6 +203,8 @@ class Runner:
         workers = Workers(settings.workers, self._lock, service, self._intake, invoker, self._loop, self._fail)
         self._announcer.ready(directory.name or directory.author_id, list(self.stats()))
         self._workers = workers
+        # Change the phase before any thread starts. While it is STARTING, SignalHandler ends the start by raising, and
+        # there is then no drain.
         self.phase = Phase.RUNNING
         workers.start()
         if settings.join and settings.topics is ALL_TOPICS:
@@ -196,12 +217,14 @@ class Runner:
             raise stopping()
 
     def _fail(self, failure: BaseException) -> None:
+        """Stop the agent because of an error. ``wait`` raises the first such error."""
         with self._lock:
             if self._failure is None:
                 self._failure = failure
         self.stop()
 
     def _close(self) -> None:
+        """Cancel any async handlers that are left, flush the marks and close. In a hurry, two threads may call this."""
         try:
             if self._workers:
                 self._workers.abandon()
@@ -229,10 +252,12 @@ class Runner:
         taken_at = monotonic()
         arrivals = []
         for delivery, arrived_at in taken:
-            if self._intake.is_stopped():  # The application's order_by may be slow, and the drain comes after this.
+            # The application's order_by may be slow, and the drain cannot begin until this loop ends.
+            if self._intake.is_stopped():
                 break
             message = delivery.message
             directory.remember(message)
+            # No handler gets the agent's own messages, progress notes, or the parts of a long text before its last.
             if message.author_id == directory.author_id or marks.finishes_no_text(message):
                 workers.pass_over(delivery)
                 continue
@@ -242,7 +267,8 @@ class Runner:
         workers.admit(arrivals)
 
     def _drain(self, workers: Workers) -> None:
-        # A HandlerError has been logged already, and run() raises the others soon enough.
+        # Inside `with agent`, the failure is not raised until the block ends, which may be much later. So log it now. A
+        # HandlerError was logged when it happened.
         if self._in_background and self._failure is not None and not isinstance(self._failure, HandlerError):
             log.error("the agent is stopping: %s", self._failure)
         self._announcer.draining(len(workers.working_times()), by_signal=self._stopped_by_signal)
@@ -253,10 +279,14 @@ class Runner:
                 "stopped with %d messages unfinished or unacknowledged; they will be delivered again", unfinished
             )
 
-    # Memberships
+    # Rosters, for join=True
 
     def _join_rosters(self, joined: set[str], scope: Scope) -> set[str]:
-        """Others may name the agent only on topics that are ready, or a task could fall before its first cursor."""
+        """Join the rosters of the topics that are ready, leave all others, and return the topics that are now joined.
+
+        Other agents find this one on a roster, and may then post a task for it. A first subscription starts at the
+        topic's head, so a task that was posted before the topic was ready would never be delivered.
+        """
         ready = self._intake.ready_topic_ids()
         if ready != joined:
             self._service.sync_memberships(sorted(ready), scope)

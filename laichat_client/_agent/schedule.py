@@ -1,22 +1,26 @@
-"""Which job starts next. No threads, I/O or clock; the workers call it with the agent's lock held.
+"""Which job starts next. No threads, I/O or clock; ``Workers`` calls it with the agent's lock held.
 
     admit --> waiting --start--> running --finish--> gone
                  ^                  |
                  +---- paused <-----+ postpone
 
-**Order.** Jobs with the same key form a group, an ``OrderedJobs``, and only the first of a group takes a free slot.
-Among a topic's groups the oldest job goes first, since the cursor cannot pass it. The topics take turns, so that a
-backlog in one does not hold up the others.
+**Order.** Jobs with the same order key form a group, an ``OrderedJobs``. Only the first of a group can take a free
+slot. Among a topic's groups the oldest job goes first, since the cursor cannot move until it is done. The topics take
+turns, so that a backlog in one does not hold up the others.
 
-**Borrowing.** A task may start ahead of its group in a slot that an asker lends (see ``slots``). It must be its
+**Borrowing.** A task may start ahead of its group, in a slot that an asker lends (see ``slots``). It must be its
 group's first unfinished task at its depth. Otherwise, while one task paused before a retry, the next would pass it.
 
-**Retries.** A job that failed with one of ``retry_on`` also waits at a ``RetryThrottle`` after its pause. These take
-turns with the topics, so hundreds of retries do not hold up a new message.
+**Retries.** A job that failed with one of ``retry_on`` also waits at a ``RetryThrottle`` after its pause. The throttles
+take turns with the topics, so hundreds of retries do not hold up a new message.
 
-**Replays.** When a stream ends, another subscriber may take the topic over. So no job starts until the next stream
-has delivered its message again. If that stream skips the message, the other subscriber has finished it, or a restore
-of the database has removed it, and the job is dropped.
+**Replays.** When a stream ends, another subscriber may take the topic over. So a job starts only while its delivery is
+**pending**, which means that it is unmarked and that its generation has not ended. After a reconnect, each job waits
+until the new stream has delivered its message again. That stream may skip the message, because the other subscriber has
+finished it or a restore has removed it. The job is then dropped.
+
+``start`` does not search all the jobs. Whenever a job may have become able to start, ``_offer`` lists it in its topic's
+heap, among the borrowers, or at its throttle. ``start`` looks only there.
 """
 
 from __future__ import annotations
@@ -36,14 +40,20 @@ from .slots import Slot, Slots
 
 @dataclass(eq=False, repr=False)
 class TopicJobs:
+    """The unfinished jobs of one topic."""
+
     generation: int = 0
+    """The generation of the last arrival. An arrival with another one shows that the topic has reconnected."""
     jobs: dict[str, Job] = field(default_factory=dict)
     """By message id, oldest first."""
     awaiting_replay: OrderedDict[Job, None] = field(default_factory=OrderedDict)
-    """Those that the latest stream has neither delivered again nor skipped."""
+    """The jobs from before the last reconnect that the new stream has neither delivered again nor skipped yet."""
     groups: dict[Hashable, OrderedJobs] = field(default_factory=dict)
     startable: list[tuple[int, Job]] = field(default_factory=list)
-    """A heap of the first jobs of groups. An entry can go stale, so each is checked when it comes out."""
+    """A heap of the jobs that are first in their groups, with the oldest on top.
+
+    An entry is not removed when its job borrows a slot or is dropped. So each is checked again when it comes out.
+    """
 
 
 class Schedule:
@@ -52,15 +62,18 @@ class Schedule:
         self._is_pending = is_pending
         self._numbers = itertools.count()
         self._topics: dict[str, TopicJobs] = {}
-        self._turns: OrderedDict[TopicJobs | RetryThrottle, None] = OrderedDict()  # Who gets the next free slots.
+        # The topics and throttles that may have a job to start, in the order in which they get the next free slots.
+        self._turns: OrderedDict[TopicJobs | RetryThrottle, None] = OrderedDict()
         self._borrowers: dict[int, OrderedDict[Job, None]] = {}  # The waiting tasks that may borrow, by depth.
         self._paused: set[Job] = set()
         self._pause_ends: list[tuple[float, int, Job]] = []  # A heap.
         self._throttles: list[RetryThrottle] = []
+        # A job is in here from its failure with one of retry_on until the end of its next attempt.
         self._throttle_of: dict[
             Job, RetryThrottle
         ] = {}  # From a failure with retry_on until the end of the next attempt.
-        self._skipped: set[Job] = set()  # Running jobs that a new stream has skipped. They get no further attempt.
+        # Running jobs whose message a new stream has skipped. Their attempt runs to its end, but is never retried.
+        self._skipped: set[Job] = set()
 
     @property
     def needs_a_thread(self) -> bool:
@@ -72,9 +85,12 @@ class Schedule:
 
     def next_due(self, now: float) -> float | None:
         """Return when a pause ends or a throttle opens next. Call this after ``start`` has found nothing at ``now``."""
-        if not self.needs_a_thread:  # Whoever frees or lends a slot has a thread look again.
+        # If every slot is taken, no timer is needed. The worker that frees or lends one has the schedule looked at
+        # again.
+        if not self.needs_a_thread:
             return None
-        # The jobs at an open throttle are waiting for a slot, and no timer will bring one.
+        # Leave out the throttles that are open already. Their jobs lack a slot, and a worker that woke for them would
+        # spin.
         times = [throttle.opens_at for throttle in self._throttles if throttle.has_jobs and throttle.opens_at > now]
         if self._pause_ends:
             times.append(self._pause_ends[0][0])
@@ -83,6 +99,7 @@ class Schedule:
     # Arriving
 
     def admit(self, arrival: Arrival) -> None:
+        """Make a job for a new message. If the message has a job already, give that job the new delivery."""
         message = arrival.delivery.message
         topic = self._topics.get(message.topic_id) or self._topics.setdefault(message.topic_id, TopicJobs())
         if topic.generation != arrival.generation:
@@ -95,9 +112,12 @@ class Schedule:
             if job in topic.awaiting_replay:
                 self._drop_skipped(topic, before=job)
         elif self._is_pending(arrival.delivery):
+            # A new message comes after all the replays, so the stream has skipped any job that still awaits one.
             self._drop_skipped(topic, before=None)
             job = self._add(topic, arrival)
-        else:  # A worker has marked the message just now, or its stream has ended and it will come again.
+        else:
+            # Either the stream has ended, and the message will come again. Or this is a replay, and a worker has
+            # just finished its job. Workers._run_jobs marks a message before it removes the job, so that it ends here.
             return
         self._offer(job)
 
@@ -111,7 +131,10 @@ class Schedule:
         return job
 
     def _drop_skipped(self, topic: TopicJobs, before: Job | None) -> None:
-        """A stream replays in order. So once a message has come, the older ones that are missing will not."""
+        """Drop the jobs that await a replay and are older than ``before``, or all of them if that is ``None``.
+
+        A stream replays in order. So once a message has come, the older ones that are missing will not come.
+        """
         while topic.awaiting_replay:
             job, _ = topic.awaiting_replay.popitem(last=False)
             if job is before:
@@ -172,6 +195,7 @@ class Schedule:
         return self._start_in_turn(open_throttles, now) or self._start_borrower(open_throttles, now)
 
     def _start_in_turn(self, open_throttles: list[RetryThrottle], now: float) -> Job | None:
+        """Give a free slot to a job of the topic or throttle whose turn it is."""
         for throttle in open_throttles:
             self._turns[throttle] = None  # A throttle that is listed already keeps its position.
         while self._slots.free and self._turns:
@@ -188,13 +212,15 @@ class Schedule:
         _, job = heapq.heappop(topic.startable)
         if topic.startable:
             self._turns[topic] = None
-        # A job that cannot start is offered again when its group's running job ends, or when it is replayed.
+        # Dropping the entry loses no job. One that cannot start now is offered again when its group's running job ends,
+        # when its pause ends, or when it is replayed.
         is_stale = not self._is_waiting(job) or job in self._throttle_of
         if is_stale or not self._slots.has_free_slot_for(job) or not self._is_pending(job.delivery):
             return None
         return self._begin(job, [])
 
     def _start_borrower(self, open_throttles: list[RetryThrottle], now: float) -> Job | None:
+        """Start a task in a slot that an asker lends. Tasks that wait at an open throttle may borrow too."""
         if self._borrowers:
             least_depth = self._slots.least_depth_to_borrow()
             # The deepest tasks go first, since the others may be waiting for them.
@@ -209,7 +235,11 @@ class Schedule:
         return None
 
     def _start_retry(self, throttle: RetryThrottle, now: float) -> Job | None:
-        """A job gets through only as it starts. If jobs passed while all slots were taken, they would pile up."""
+        """Let one job through the throttle, if there is a slot for it.
+
+        A job gets through only at the moment when it starts. If jobs got through while every slot was taken, they would
+        pile up, and then all call the model at once.
+        """
         while found := self._find_retry(throttle):
             job, slot = found
             if self._is_pending(job.delivery):
@@ -236,13 +266,17 @@ class Schedule:
     # Ending
 
     def finish(self, job: Job) -> None:
+        """Free the slot of a job whose message is processed, and forget the job."""
         self._slots.vacate(job)
         if throttle := self._throttle_of.get(job):
             throttle.retry_succeeded()
         self._remove(job)
 
     def postpone(self, job: Job, until: float, throttle: RetryThrottle | None = None) -> None:
-        """Free the job's slot, and try it again after a pause and then the throttle."""
+        """Free the job's slot, and pause the job until that time. With a throttle, it then waits there as well.
+
+        The job keeps its position in its group, so the later jobs of that group go on waiting.
+        """
         self._slots.vacate(job)
         if passed_throttle := self._throttle_of.pop(job, None):
             passed_throttle.retry_failed()

@@ -27,10 +27,12 @@ _WAIT_FOR_COPY = 0.4  # uv passes SIGINT on after 0.2 s.
 
 
 class _StoppedWhileStarting(KeyboardInterrupt):
-    """Ends the blocking calls of a start at once."""
+    """Raised by the signal handler while the agent is subscribing, to end those blocking calls at once."""
 
 
 class SignalHandler:
+    """Stops one or several agents. ``interrupts_start`` is for ``run``, whose start blocks the main thread."""
+
     def __init__(self, *, interrupts_start: bool) -> None:
         self.runners: list[Runner] = []
         self._interrupts_start = interrupts_start
@@ -50,9 +52,10 @@ class SignalHandler:
                 raise _StoppedWhileStarting
 
     def wait_for_copy(self) -> float:
-        """Return for how many more seconds to keep the signals, once the agent has stopped.
+        """Return for how many more seconds this handler should stay installed, now that the agent has stopped.
 
-        An idle agent stops before the signal's copy arrives, and that copy would interrupt the application's cleanup.
+        An idle agent stops before the signal's copy arrives. If the usual handler were back by then, the copy would
+        interrupt the application's cleanup.
         """
         if self._first_signal_at is None:
             return 0.0
@@ -69,7 +72,7 @@ class SignalHandler:
 
 @contextmanager
 def stopping_on_signals(runner: Runner) -> Iterator[None]:
-    """For ``run``, which takes the signals for as long as it blocks the main thread."""
+    """Handle the stop signals during the block. This is for ``run``, and does nothing off the main thread."""
     if not on_main_thread():
         yield
         return
@@ -87,7 +90,11 @@ def stopping_on_signals(runner: Runner) -> Iterator[None]:
 
 @contextmanager
 def stopping_on_free_signals(runner: Runner) -> Iterator[SignalHandler]:
-    """For ``serve``, which leaves the signals to a web server that has them. Agents that serve share one handler."""
+    """Handle those stop signals for which the application has installed no handler. This is for ``serve``.
+
+    An agent often serves beside a web server, which needs its own handlers. Several agents that serve share one
+    ``SignalHandler``, so that one Ctrl-C stops them all.
+    """
     current = {number: signal.getsignal(number) for number in STOP_SIGNALS} if on_main_thread() else {}
     shared = [one for one in current.values() if isinstance(one, SignalHandler)]
     handler = shared[0] if shared else SignalHandler(interrupts_start=False)
@@ -105,9 +112,10 @@ def stopping_on_free_signals(runner: Runner) -> Iterator[SignalHandler]:
 
 @contextmanager
 def ignoring_copy_of_ctrl_c(error: BaseException | None) -> Iterator[None]:
-    """For the drain at the end of ``with agent``, given the exception that has ended the block.
+    """Ignore SIGINT for the first second of the drain at the end of ``with agent``, if Ctrl-C has ended that block.
 
-    The application has the signals there. If Ctrl-C has ended the block, its copy must not end the drain too.
+    ``error`` is the exception that ended the block. An agent in the background installs no signal handler, so the copy
+    of that Ctrl-C would raise ``KeyboardInterrupt`` again, and cut the drain short.
     """
     previous = signal.getsignal(signal.SIGINT)
     # asyncio.run() turns Ctrl-C into a cancellation.
@@ -130,14 +138,18 @@ def ignoring_copy_of_ctrl_c(error: BaseException | None) -> Iterator[None]:
 
 
 def _is_default(handler: object) -> bool:
-    # Since Python 3.11, asyncio.run() installs a handler for SIGINT. It would cancel the handlers at work.
+    # Since Python 3.11, asyncio.run() installs a handler for SIGINT. The application did not choose it, and it would
+    # cancel the running handlers. So it counts as a default, which the agent may replace.
     is_asyncios = getattr(getattr(handler, "func", None), "__module__", "") == "asyncio.runners"
     return handler is signal.SIG_DFL or handler is signal.default_int_handler or is_asyncios
 
 
-# A forked child inherits the agent's signal handler, and has no agent to stop. Python would not even run that
-# handler while the child is busy in C, so terminate() could not end it. The child gets the default action instead.
-# Python drops a signal that reaches a child before its fork hooks have run, so the signals are blocked until then.
+# A forked child inherits the agent's signal handler, but has no agent to stop, so terminate() would not end it.
+# Another Python handler would not do either, since none runs while the child is busy in C. So the hooks below give
+# the child the system's default action.
+#
+# Python drops a signal that reaches a child before its fork hooks have run. So the signals are blocked from just before
+# the fork until then, which makes the kernel keep them.
 
 if sys.platform != "win32":
     _forking = threading.local()

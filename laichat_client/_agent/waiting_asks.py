@@ -1,7 +1,10 @@
 """How a handler's ``ask`` sleeps between its polls of History.
 
-The agent's stream brings every reply. So an ask need not poll each second: it sleeps until the stream shows a reply
-in its conversation, and then polls to see whether that is its answer. Hundreds of asks can wait at little cost.
+An ask finds its answer by polling (see ``_calls.replies``), and outside an agent it polls each second. But an agent's
+stream brings every reply anyway. So here an ask sleeps until the stream shows a reply in its conversation, and only
+then polls to see whether that is its answer. Hundreds of asks can wait at little cost.
+
+While the stream is down, or flow control holds its topic back, no reply can wake an ask. It then polls as usual.
 """
 
 from __future__ import annotations
@@ -18,12 +21,13 @@ from ..models import Message
 _POLL_INTERVAL_WITH_A_STREAM = 10.0
 # With hundreds of asks those polls add up, for the agent and for the service. Each ask then polls less often.
 _MOST_POLLS_A_SECOND = 20
-# Nothing wakes an ask when its stream stops flowing or its asyncio task is cancelled, so it looks for those this often.
+# Nothing wakes an ask when its stream stops flowing, or when its asyncio task is cancelled. So it wakes this often to
+# check for both, which takes no call.
 _CHECK_INTERVAL = 0.75
 
 
 class WaitingAsk:
-    """One call of ``ask``. It is the ``PollTimer`` of that call's ``Waiter``."""
+    """One call of ``ask``. That call's ``Waiter`` uses it as its ``PollTimer``."""
 
     def __init__(
         self,
@@ -43,13 +47,15 @@ class WaitingAsk:
         self._should_poll = False
 
     def wake(self) -> None:
-        """Call this with the agent's lock held. If the ask is polling just now, it will poll once more."""
+        """Make the ask poll. If it is polling just now, it will poll once more. Hold the agent's lock."""
         self._should_poll = True
         self._woken.notify()
 
     def wait_for_poll(self, poll_at: float) -> None:
+        """Sleep until a poll is worth making. ``poll_at`` counts only while the stream is not flowing."""
         with self._woken:
             self._sleep(poll_at)
+            # Clear the flag before the poll, not after it. A reply that comes during the poll may be too late for it.
             self._should_poll = False
 
     def _sleep(self, poll_at: float) -> None:

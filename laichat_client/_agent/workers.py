@@ -1,11 +1,14 @@
-"""The threads that take jobs from the schedule and run them.
+"""The workers: the threads that take jobs from the schedule and run them.
 
-A job keeps its thread while it waits in ``ask``, so a task that borrows its slot needs another. There is therefore a
-thread for each running job, and a spare one while a slot is free or lent and some job is waiting. Threads start as they
-are needed. One without a job sleeps until it is notified, or until the schedule's next retry is due.
+``Agent(workers=8)`` sets the number of slots, and there can be more threads than that. A job keeps its thread while it
+waits in ``ask``, so a task that borrows its slot needs another thread.
 
-The agent's one lock guards the schedule and all fields here. Nothing asks for the subscription's lock
-while it holds this one, and handlers run without either.
+There is one thread for each running job. While a slot is free or lent and some job is waiting, there is also at least
+one **idle** thread. It sleeps until it is woken, or until the next retry is due. Threads start as they are needed, and
+end when the agent stops.
+
+The agent's lock guards the schedule and all the fields here. It is never held during an attempt, or during
+``Intake.mark``, which takes the subscription's lock.
 """
 
 from __future__ import annotations
@@ -35,13 +38,16 @@ from .waiting_asks import WaitingAsk, WaitingAsks
 
 log = logging.getLogger("laichat_client.agent")
 
+# Seconds that a cancelled async handler gets to clean up, before the agent closes without it.
 _CANCEL_GRACE = 0.5
 
 
 class Workers:
+    """Runs an agent's jobs. To a handler's calls, it is the ``RunningAgent`` of their ``Attempt``."""
+
     def __init__(
         self,
-        count: int,
+        slot_count: int,
         lock: threading.RLock,
         service: Service,
         intake: Intake,
@@ -57,15 +63,19 @@ class Workers:
         self._invoker = invoker
         self._loop = loop
         self._fail = fail
+        # Each attempt gets a fresh copy of the context variables with which the application started the agent.
         self._context = contextvars.copy_context()
         self._pid = os.getpid()
-        self._slots = Slots(count)
+        self._slots = Slots(slot_count)
         self._schedule = Schedule(self._slots, intake.is_pending)
         self._asks = WaitingAsks()
+        # Idle threads wait on this.
         self._has_work = Condition(lock)
-        self._changed = Condition(lock)  # A job has ended, or has begun to wait in ask().
+        # A drain, and an asker that wants its slot back, wait on this. It is notified when a job ends or begins to ask.
+        self._changed = Condition(lock)
         self._running: dict[Attempt, Job] = {}
         self._threads = 0
+        # Jobs that were finished, but whose marks did not count. Their messages will be delivered again.
         self._marks_lost = 0
 
     # For the runner
@@ -75,6 +85,7 @@ class Workers:
             self._start_thread()
 
     def admit(self, arrivals: list[Arrival]) -> None:
+        """Put new deliveries into the schedule, and wake the asks that they may answer."""
         with self._lock:
             for arrival in arrivals:
                 self._schedule.admit(arrival)
@@ -88,18 +99,25 @@ class Workers:
             self.processed += 1
 
     def working_times(self) -> list[float]:
+        """Return, for each running attempt, the seconds that it has worked."""
         with self._lock:
             return [attempt.working_time() for attempt in self._running]
 
     def wake_all_threads(self) -> None:
-        """Wake every thread that waits, once the intake has stopped. Safe in a signal handler."""
+        """Wake every thread that waits, so that it sees the stop. Safe in a signal handler.
+
+        ``Runner.stop`` stops the intake first. A thread that was woken before that would go back to sleep.
+        """
         with self._lock:
             self._has_work.notify_all()
             self._changed.notify_all()
             self._asks.wake_all()
 
     def drain(self, give_up: Callable[[], bool], deadline: float | None) -> int:
-        """Wait for the handlers at work, and return how many started jobs will be delivered again."""
+        """Wait for the running attempts, until ``give_up()`` is true or the deadline has passed.
+
+        Return how many messages a handler has begun or finished that will be delivered again all the same.
+        """
         with self._lock:
             self._changed.wait_until(lambda: not self._running or give_up(), deadline)
             return len(self._running) + self._marks_lost
@@ -120,6 +138,10 @@ class Workers:
 
     @contextlib.contextmanager
     def asking(self, attempt: Attempt, deadline: float, interrupt: Interrupt) -> Iterator[PollTimer | None]:
+        """Lend the attempt's slot for the length of the block, in which ``ask`` waits for its answers.
+
+        The end of the block waits for the slot to come back.
+        """
         with self._lock:
             job = self._running.get(attempt)
         if job is None:  # The call has outlived its handler, and has no slot to lend.
@@ -142,6 +164,7 @@ class Workers:
     def _lend(self, attempt: Attempt, job: Job, ask: WaitingAsk) -> None:
         with self._lock:
             self._asks.register(ask)
+            # The lock was released in asking(), so the handler may have ended since, if another thread makes this call.
             if attempt in self._running:
                 self._slots.lend(job, ask)
                 self._wake_idle_thread()
@@ -149,7 +172,11 @@ class Workers:
                 self._changed.notify_all()
 
     def _reclaim(self, job: Job, ask: WaitingAsk) -> None:
-        """Wait for the borrowers, but not past the timeout: one of them may need a lock that the asker holds."""
+        """Wait until the borrowers have left the asker's slot, but not past the timeout of ``ask``.
+
+        A borrower may be blocked on one of the application's locks, which the asker holds. Without a limit, each would
+        wait for the other for ever.
+        """
 
         def has_its_slot() -> bool:
             if self._slots.reclaim(job, ask):
@@ -168,9 +195,10 @@ class Workers:
     # The threads
 
     def _wake_idle_thread(self) -> None:
-        """Wake or start a thread that has no job. Call this after each change that may let a job start.
+        """Wake a thread that has no job, or start one. Call this after each change that may let a job start.
 
-        That thread starts the next job and calls another in turn, or else sleeps until the next retry is due.
+        One thread is enough. If it finds a job, it wakes the next thread in turn. If it finds none, it sleeps until the
+        next retry is due.
         """
         if not self._schedule.needs_a_thread or self._intake.is_stopped():
             return
@@ -179,7 +207,8 @@ class Workers:
             return
         try:
             self._start_thread()
-        except RuntimeError as error:  # The system allows no more threads. The next to finish its job will look.
+        except RuntimeError as error:
+            # The system allows no more threads. The waiting job will start when a worker has finished its own.
             log.warning("could not start worker thread number %d, so a message may wait: %s", self._threads + 1, error)
 
     def _start_thread(self) -> None:
@@ -187,19 +216,22 @@ class Workers:
         self._threads += 1
 
     def _run_jobs(self) -> None:
+        """A worker's whole life: make one attempt after another, until the agent stops."""
         with self._lock:
             work = self._next_job()
         while work:
             job, attempt = work
             try:
                 outcome = self._context.copy().run(self._invoker.run, job, attempt)
-            except Exception as error:  # Logging has failed, or this is a child that the handler forked.
+            except Exception as error:
+                # The invoker turns a handler's errors into outcomes. So either logging that error has failed, which
+                # stops the agent, or this is a child that the handler forked, which must not go on as a worker.
                 if os.getpid() != self._pid:
                     raise
                 outcome = Outcome(0.0, fatal=error)
             if outcome.fatal:
                 self._fail(outcome.fatal)
-            # Mark the message before removing its job. If a replay came between the two in the other order,
+            # Mark the message before its job is removed. In the other order, a replay could come between the two.
             # Schedule.admit would find an unmarked message without a job, and the handler would run again.
             mark_is_lost = outcome.retry_in is None and not self._intake.mark(job.delivery)
             with self._lock:
@@ -208,14 +240,17 @@ class Workers:
                 work = self._next_job()
 
     def _next_job(self) -> tuple[Job, Attempt] | None:
-        """Sleep until a job can start, and return it. After a stop, return ``None``."""
+        """Sleep until a job can start, and return it with a new attempt, or ``None`` after a stop. Hold the lock."""
         while not self._intake.is_stopped():
             now = monotonic()
             if job := self._schedule.start(now):
+                # The reply of on_error has a step of its own. If the handler replied before it failed, the server would
+                # otherwise drop the second reply as a repeat.
                 default_step = "reply" if job.record.last_error is None else "error"
                 attempt = Attempt(self._service, self, default_step)
                 self._running[attempt] = job
-                self._wake_idle_thread()  # This thread may have been the spare one, and have watched the retries.
+                # This may have been the only idle thread. Another must now start the next job, or time the retries.
+                self._wake_idle_thread()
                 return job, attempt
             next_due = self._schedule.next_due(now)
             self._has_work.wait(None if next_due is None else next_due - monotonic())
@@ -223,7 +258,7 @@ class Workers:
 
     def _apply_outcome(self, job: Job, attempt: Attempt, outcome: Outcome) -> None:
         del self._running[attempt]
-        attempt.end()
+        attempt.is_over = True
         self.failed += outcome.failed
         if outcome.retry_in is None:
             self.processed += 1

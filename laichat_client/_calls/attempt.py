@@ -1,4 +1,11 @@
-"""One run of an agent's handler, as its calls see it, and the one function that builds their scopes."""
+"""An attempt, which is one run of an agent's handler, as the handler's calls see it.
+
+A call behaves differently inside a handler. It waits out an outage, so that the handler's work so far is not lost, and
+it ends when the agent stops. ``open_scope`` builds a ``Scope`` with those rules.
+
+The methods of a ``Delivery`` find their attempt on the delivery. Those of the client find it in a context variable.
+This file is outside ``_agent`` because both of them lie below that package, and cannot import it.
+"""
 
 from __future__ import annotations
 
@@ -20,13 +27,13 @@ from .service import Service
 log = logging.getLogger("laichat_client.agent")
 
 REPLY_STOP_GRACE = 0.25
-"""Seconds for which a stop lets a delivery's post retry. Its text may have cost a model call."""
+"""Seconds for which a delivery's post goes on retrying after a stop. Its text may have cost a model call."""
 
 _current: ContextVar[Attempt | None] = ContextVar("laichat_attempt", default=None)
 
 
 class RunningAgent(Protocol):
-    """What an attempt needs of the agent that runs it."""
+    """What an attempt needs of the agent that runs it. ``Workers`` provides it."""
 
     def is_stopping(self) -> bool: ...
 
@@ -40,7 +47,7 @@ class RunningAgent(Protocol):
 
 
 class _NoAgent:
-    """The agent in a child that a handler has forked. The agent, its stop and its workers stay in the parent."""
+    """Stands in for the agent in a child that a handler has forked. The agent and its threads stay in the parent."""
 
     def is_stopping(self) -> bool:
         return False
@@ -55,21 +62,27 @@ class _NoAgent:
 
 
 class Attempt:
-    """The handler's thread, and any threads and tasks that it starts, may use it."""
+    """The state that the calls of one attempt share.
+
+    The handler's thread may use it, and so may any threads and asyncio tasks that the handler starts.
+    """
 
     def __init__(self, service: Service, agent: RunningAgent, default_step: str) -> None:
         self.default_step = default_step
         self.is_void = False
-        """A stop has ended one of its waits, so whatever the handler does next does not count."""
+        """Whether the attempt was cut short, as when a stop ends one of its calls.
+
+        The message then stays unmarked, even if the handler catches the error and returns.
+        """
         self.is_over = False
         self.gave_up_on: ChatError | None = None
-        """The last error that a call raised after waiting for it to pass. It gets no second grace."""
+        """The last error that a patient call raised. It has been waited out already, so it counts as a failure."""
         self._agent = agent
         self._service = service
         self._pid = os.getpid()
         self._single_reply_to: str | None = None
         self._reply_ids: set[str] = set()
-        self._began = monotonic()
+        self._began = monotonic()  # Each call moves this forward by its own length. See working_time.
         self._calling_since = 0.0
         self._calls: list[None] = []  # One entry for each call in progress. Unlike a counter, a list needs no lock.
 
@@ -89,7 +102,8 @@ class Attempt:
     def current(service: Service) -> Attempt | None:
         """Return the attempt that a call of this client belongs to, if any."""
         attempt = _current.get()
-        # The handler's tasks and forked children inherit its context, and may outlive it.
+        # The handler's asyncio tasks and forked children inherit the context variable, and may outlive the handler. A
+        # call of another client does not belong to the attempt either.
         if attempt is None or attempt.is_over or attempt._service is not service or attempt.is_in_forked_child:  # noqa: SLF001
             return None
         return attempt
@@ -97,11 +111,11 @@ class Attempt:
     def void(self) -> None:
         self.is_void = True
 
-    def end(self) -> None:
-        self.is_over = True
-
     def working_time(self) -> float:
-        """Seconds at work, less those spent waiting inside the SDK."""
+        """Return the seconds since the attempt began, less those that it has spent in calls of the SDK.
+
+        A call may be waiting out an outage, and a liveness check must not take that for a handler that is stuck.
+        """
         return (self._calling_since if self._calls else monotonic()) - self._began
 
     def require_running(self) -> None:
@@ -110,7 +124,7 @@ class Attempt:
 
     @contextlib.contextmanager
     def calling(self, patient: bool) -> Iterator[None]:
-        """Wrap one call of the SDK."""
+        """Wrap one call of the SDK, to time it and to learn how it ended. A void attempt can make no further call."""
         if self.is_void:
             raise stopping()
         if not self._calls:
@@ -131,7 +145,8 @@ class Attempt:
                 self._began += now - self._calling_since
                 self._calling_since = now
 
-    # After a restart, skip_answered takes any direct reply for the answer.
+    # After a restart, skip_answered skips every message to which the agent has replied. If a handler replied twice and
+    # the restart came between the two, its second reply would never be posted. These methods catch such handlers.
 
     def expect_single_reply(self, expected: bool, message_id: str) -> None:
         self._single_reply_to = message_id if expected else None
@@ -145,7 +160,10 @@ class Attempt:
             )
 
     def count_reply(self, parent_id: str, reply_id: str) -> None:
-        """Warn of a second reply. It is not refused, since it is probably the answer that was paid for."""
+        """Warn if this is the handler's second reply.
+
+        It is not refused, since it is probably the real answer, which may have cost a model call.
+        """
         if parent_id != self._single_reply_to or reply_id in self._reply_ids:
             return
         self._reply_ids.add(reply_id)
@@ -166,7 +184,11 @@ def open_scope(
     stop_grace: float = 0.0,
     cancellation: Interrupt | None = None,
 ) -> Iterator[Scope]:
-    """Build the scope of a call that a handler may make. There, it waits out outages unless it has a timeout."""
+    """Build the scope of a call that may be part of an attempt.
+
+    Outside an attempt, the call ends at its timeout. Inside one, a stop ends it too, and if it was given no timeout it
+    is patient: it waits out outages. ``cancellation`` raises when the asyncio task that awaits the call is cancelled.
+    """
     deadline = service.transport.deadline(timeout)
     # No stop can reach a forked child, so its calls must not wait without limit.
     if attempt is None or attempt.is_in_forked_child:
@@ -178,7 +200,7 @@ def open_scope(
             cancellation()
         attempt.require_running()
 
-    # Waiting on the event loop would hold up every async handler for the whole outage.
+    # A blocking call in an async handler is never patient. It would hold up the event loop for the whole outage.
     patient = timeout is None and not attempt.agent.is_on_handlers_loop()
     with attempt.calling(patient):
         if patient:
@@ -188,4 +210,5 @@ def open_scope(
 
 
 def stopping() -> ClosedError:
+    """Return the error with which a stop ends a handler's call."""
     return ClosedError("the agent is stopping; this message will be handled again at the next start")
