@@ -18,7 +18,7 @@ class JobRecord:
     text: Message | None = None
     """The message as handlers see it. For the last part of a long text, this is the whole text.
 
-    Reading the other parts takes calls, so the result is kept for retries.
+    It can take calls to make, so it is kept for retries and for ``on_error``.
     """
     match: Match | None = None
     """The route whose handler has run. A retry goes straight to it, and skips the filters.

@@ -48,6 +48,7 @@ class SignalHandler:
             return
         for runner in list(self.runners):
             runner.stop(hurry=not is_first, by_signal=True)
+            # Raising skips the drain. That is safe, since Runner._start changes the phase before any handler can run.
             if self._interrupts_start and runner.phase is Phase.STARTING:
                 raise _StoppedWhileStarting
 

@@ -21,22 +21,26 @@ _SWEEP_CHARACTERS = 256 << 10
 
 
 class Follower:
+    """One topic's new messages after a sequence. ``read_after`` reads History from a given sequence on."""
+
     def __init__(
         self, read_after: Callable[[int], Iterator[Message]], after: int, clock: Callable[[], float] = monotonic
     ) -> None:
         self._read_after = read_after
         self._clock = clock
-        self._sweep_after = after
-        self._newest = after
+        self._sweep_after = after  # A sweep reads from here.
+        self._newest = after  # Any other poll reads from here.
         self._newest_at_last_sweep = after
         self._next_sweep_at = clock() + _SWEEP_INTERVAL
-        self._seen: OrderedDict[int, int] = OrderedDict()  # By sequence, the length of each that a sweep rereads.
+        # The messages after _sweep_after that have been yielded, so that a sweep does not yield them again. The key is
+        # the sequence, and the value is the length of the content.
+        self._seen: OrderedDict[int, int] = OrderedDict()
         self._characters = 0
 
     def poll(self, *, last: bool = False) -> Iterator[Message]:
         """Yield what is new. After an error, the next poll carries on with nothing lost or repeated.
 
-        The ``last`` poll is always a sweep.
+        Pass ``last`` if no further poll will follow. That makes this one a sweep.
         """
         began = self._clock()
         sweep_is_due = began >= self._next_sweep_at
@@ -50,6 +54,7 @@ class Follower:
             while self._is_too_long() and next(iter(self._seen)) <= sequence:
                 self._forget_oldest()
         if sweep_is_due:
+            # What was known at the previous sweep has now been swept twice, so later sweeps can begin after it.
             while self._seen and next(iter(self._seen)) <= self._newest_at_last_sweep:
                 self._forget_oldest()
             self._newest_at_last_sweep = self._newest

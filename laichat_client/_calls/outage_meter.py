@@ -28,11 +28,18 @@ class OutageMeter:
 
     @property
     def extra_time(self) -> float:
-        """Recovery is counted only once. Otherwise a service that fails every other call would never let a wait end."""
+        """The seconds to add to the timeout: those that outages have taken, and some for the other agent to reconnect.
+
+        The time to reconnect is added only once, however many outages there are. Otherwise, with a service that fails
+        every other call, the deadline would move away faster than time passes.
+        """
         return self._time_lost + self._time_to_recover
 
     def call(self, method: rpc.Method[rpc.Request, rpc.Response], request: rpc.Request, scope: Scope) -> rpc.Response:
-        """Like ``Transport.call``, which does not tell whether it had to retry. So the first try is made here."""
+        """Call as ``Transport.call`` does, and measure the outage if the first try fails.
+
+        That method does not tell whether it had to retry, so the first try is made here.
+        """
         transport = self._transport
         transport.require_open()
         began = monotonic()

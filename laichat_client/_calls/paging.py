@@ -1,7 +1,10 @@
-"""Paging through History, where zero means "unset" and only ``has_more`` ends a walk.
+"""Paging through History.
 
-Pages hold their messages as bytes. Each is decoded on its own, because a message that was decoded
-as part of a page keeps the whole page in memory.
+Two rules of that call shape this file. A bound of 0 means "unset", so no bound can say "from the start". And the server
+may return fewer messages than were asked for, so only ``has_more`` shows the end.
+
+Pages hold their messages as bytes, and each is decoded on its own. A message that was decoded as part of a page would
+keep the whole page in memory.
 """
 
 from __future__ import annotations
@@ -64,8 +67,9 @@ def pages_after(
     """Yield the pages that follow a sequence, oldest first. With ``page_bytes``, none is much larger than that."""
     pages = _pages(fetch, topic_id, "after_sequence", after or 1, limit, page_bytes)
     if after == 0:
-        # No bound says "from the start", so the one message that could have sequence 1 is fetched apart.
-        # Ask for it second. If it were asked for first and posted just afterwards, both calls would miss it.
+        # after_sequence=0 would mean "unset", so the pages above begin after 1. The one message that could have
+        # sequence 1 takes a call of its own. Make that call second. If it came first, and that message were posted
+        # between the two calls, both would miss it.
         fetched = list(islice(pages, 1))
         for page in _pages(fetch, topic_id, "before_sequence", 2, 1):
             yield Page(page.messages, has_more=True)
@@ -82,7 +86,11 @@ def _page(response: pb.RawHistoryResponse) -> Page:
 def _pages(
     fetch: Fetch, topic_id: str, bound: str, position: int, wanted: int, page_bytes: int | None = None
 ) -> Iterator[Page]:
-    """History limits a page by its count alone, so each page's bytes set the count of the next."""
+    """Yield pages until ``wanted`` messages have come, or there are no more. ``bound`` names the request's field.
+
+    History limits a page by its count, and not by its size. So the size of each page's messages decides how many to ask
+    for next, and a page that is too large to receive is asked for again with fewer.
+    """
     budget = min(page_bytes or _PAGE_BYTES, _PAGE_BYTES)
     size = PAGE_SIZE if page_bytes is None else max(budget // _LARGE_MESSAGE_BYTES, 1)
     while wanted > 0:
@@ -98,7 +106,9 @@ def _pages(
         # How many messages of this page's average size fit the budget.
         fitting = max(budget * len(page.messages) // (sum(map(len, page.messages)) + 1), 1)
         if page_bytes and len(page.messages) > 2 * fitting:
-            page = Page(page.messages[:fitting], has_more=True)  # The caller may hold it for long.
+            # The messages were larger than expected, and the caller may hold the page for long. Keep only what fits.
+            # The rest is fetched again with the next page.
+            page = Page(page.messages[:fitting], has_more=True)
         yield page
         if not page.has_more:
             return

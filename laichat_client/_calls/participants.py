@@ -1,4 +1,8 @@
-"""Look up any number of participants, from a server that caps a batch by refusing it or by cutting it short."""
+"""Look up any number of participants, although the server's limit for one batch is unknown.
+
+A server may refuse a batch that is too large, or may quietly answer only its first ids. Either way the batch is halved.
+The second case is hard to see, because an answer also leaves out the ids that the server does not know.
+"""
 
 from __future__ import annotations
 
@@ -26,7 +30,8 @@ def look_up(
         try:
             answer = fetch(batch)
             if len(batch) > whole_up_to and not answer.keys() >= set(batch):
-                # The missing ids are either unknown or cut off. To find out, ask again with a known id last.
+                # Each missing id is either unknown or cut off. To find out, send a batch of the same size that ends
+                # with an id that is known to exist. If that id is missing too, the server cuts batches short.
                 known = next((author_id for author_id in batch if author_id in answer), None) or own_id()
                 others = [author_id for author_id in batch if author_id != known]
                 if known not in fetch([*others[: len(batch) - 1], known]):
@@ -40,9 +45,10 @@ def look_up(
         whole_up_to = max(whole_up_to, len(batch))
         found.update(answer)
         del pending[-len(batch) :]
-    # A stub without even a type is the server's other way to say "unknown".
+    # A server may also answer an unknown id with an entry that has neither a type nor a name. Leave those out.
+    # Copy the others, since an entry keeps the whole response that it came in alive.
     return {
-        author_id: Participant(entry if len(found) == 1 else deepcopy(entry))  # A copy frees the rest of its batch.
+        author_id: Participant(entry if len(found) == 1 else deepcopy(entry))
         for author_id in ids
         if (entry := found.get(author_id)) is not None and (entry.author_type or entry.display_name)
     }

@@ -1,4 +1,8 @@
-"""The service's calls, as steps that take checked arguments and share their caller's scope."""
+"""The service's unary calls, one method each, on which the client, subscriptions and agents are built.
+
+The caller has checked the arguments already. It also passes in the scope, so that a public method which makes several
+calls has one timeout for them all.
+"""
 
 from __future__ import annotations
 
@@ -16,10 +20,14 @@ from ..errors import IdempotencyConflictError, InvalidArgumentError, NotFoundErr
 from ..models import MAX_REPLY_DEPTH, Delegation, MembershipChange, Message, Participant, PostResult, Topic
 from . import paging, participants
 
+# For this many unknown topics or more, make one call that lists all topics, and not a call for each.
 _LOOKUPS_WORTH_A_LIST = 3
 
 UNCLEAR_FROM_DEPTH = MAX_REPLY_DEPTH - 2
-"""From this depth on, a reply may not stand under the message that it answers, since it was moved up to make room."""
+"""From this reply depth on, a reply's parent may not be the message that it answers.
+
+Near the depth limit, a reply to a person is posted further up the chain. See ``posting.parent_for_reply``.
+"""
 
 
 class Post(NamedTuple):
@@ -33,10 +41,14 @@ class Post(NamedTuple):
     may_have_moved: bool = False
     """Near the depth limit, an earlier post with this key may have chosen another parent."""
     any_parent: bool = False
-    """An earlier post with this key may have any parent."""
+    """An earlier post with this key may have any parent. That is so for the last part of a long text."""
 
     def conflicts_with(self, stored: Message) -> bool:
-        """Whether the message that already has this key is plainly not a repeat of this post."""
+        """Whether the message that already has this key is plainly another post, and not a repeat of this one.
+
+        The server answers a known key with the stored message, and stores nothing. If the key was used by mistake for
+        another topic or parent, the caller would believe that its post had been made.
+        """
         parent_is_free = self.any_parent or (self.may_have_moved and stored.reply_depth >= UNCLEAR_FROM_DEPTH)
         return stored.topic_id != self.topic_id or (stored.reply_to_message_id != self.parent_id and not parent_is_free)
 
@@ -51,7 +63,7 @@ def _not_found(error: RpcError, kind: str, name: str) -> NotFoundError:
 
 
 class Service:
-    """Any thread may use it."""
+    """One client's calls, and its caches of what never changes. Any thread may use it."""
 
     def __init__(self, transport: Transport) -> None:
         self.transport = transport
@@ -82,7 +94,7 @@ class Service:
         return self._known_topic(name, scope).id
 
     def find_topics(self, topics: list[TopicLike], scope: Scope) -> list[Topic]:
-        """Return each topic once, since one that is subscribed to twice would evict itself."""
+        """Look the topics up, and return each only once. A second stream to one topic would replace the first."""
         names = {checks.topic_name(topic) for topic in topics if not isinstance(topic, Topic)}
         if len(names - self._topics.keys()) >= _LOOKUPS_WORTH_A_LIST:
             for listed in self.list_topics(scope):

@@ -1,4 +1,8 @@
-"""The ``laichat`` command."""
+"""The ``laichat`` command.
+
+``arguments`` parses the command line, and picks a function from ``commands``, ``doctor``, ``sandbox`` or ``verify``.
+That function reports a failure by raising. This file turns the error into one line and an exit status.
+"""
 
 from __future__ import annotations
 
@@ -18,6 +22,7 @@ _SHORTEST_SECRET = 6  # Anything shorter would be found inside ordinary words.
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run the command, and return its exit status."""
     # gRPC's core would add log lines of its own to every failed handshake.
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
     prepare_streams()
@@ -39,7 +44,7 @@ def _run(argv: Sequence[str]) -> int:
         options = parse(argv)
         options.command(options)
     except BrokenPipeError:
-        raise  # The reader has seen enough, which is no failure to report.
+        raise  # As in `laichat history | head`. The reader has seen enough, so there is nothing to report.
     except (ChatError, ValueError, OSError) as error:
         hint = "; try laichat doctor" if isinstance(error, UnavailableError) else ""
         tell_user(_without_tokens(str(error), options) + hint)
@@ -48,7 +53,7 @@ def _run(argv: Sequence[str]) -> int:
 
 
 def _without_tokens(text: str, options: Namespace) -> str:
-    """Errors quote topics and paths, and a token may have been typed in the place of one."""
+    """Remove the token from an error's text. Errors quote topics and paths, and it may have been typed as one."""
     tokens = [settings.variable("TOKEN")]
     path = getattr(options, "token_file", settings.variable("TOKEN_FILE"))
     with contextlib.suppress(TokenError):

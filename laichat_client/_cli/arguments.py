@@ -61,12 +61,16 @@ def _race_size(text: str) -> int:
 
 
 def _text(text: str) -> str:
-    """Read as UTF-8 the bytes that the locale could not decode, as in an ASCII one."""
+    """Repair an argument that was typed in UTF-8 under another locale, such as the ASCII one of a container.
+
+    Python has kept the bytes that it could not decode as surrogates. This decodes them again, as UTF-8.
+    """
     return text.encode(errors="surrogateescape").decode(errors="surrogateescape")
 
 
 def parse(argv: Sequence[str]) -> argparse.Namespace:
-    # Without defaults, so that these work before and after the command and only override the environment.
+    # These flags have no defaults, so one that is not given is missing from the result. A default would override the
+    # environment, and the command's parser would overwrite a flag that was given before the command.
     shared = _Parser(add_help=False, argument_default=argparse.SUPPRESS)
     flags = shared.add_argument_group("settings", "Each overrides the LAICHAT_* variable of its name.")
     flags.add_argument("--address", metavar="HOST:PORT")

@@ -85,7 +85,11 @@ def history(options: Namespace) -> None:
 
 
 def _latest(client: Client, topic: str, until: datetime | None, limit: int) -> Iterator[Message]:
-    """Walk back to find the start and then forward again, which takes no memory."""
+    """Return the latest messages, oldest first.
+
+    History gives them newest first, and reversing them would hold them all in memory. So walk back once to find the
+    start, and then read forward from there.
+    """
     start = 0
     count = 0
     for message in client.history(topic, until=until, limit=limit):
@@ -125,7 +129,8 @@ def skip(options: Namespace) -> None:
     """acknowledge the message that a stopped consumer is stuck on; this subscribes, which replaces a running one"""
     with connect(options) as client:
         topic = client.get_topic(options.topic)
-        message = find_message(client, topic, str(options.sequence))  # First, so that a typo replaces nobody.
+        # Subscribing replaces a running consumer. So find the message first, and a mistyped sequence does no harm.
+        message = find_message(client, topic, str(options.sequence))
         with client.subscribe(topic, max_queued=1) as sub:
             first = next(sub.drain(_SKIP_WAIT), None)
             if first is None or first.message.id != message.id:
@@ -163,7 +168,7 @@ def post(options: Namespace) -> None:
 
 
 def find_message(client: Client, topic: Topic, name: str) -> Message:
-    """Take an id, or a sequence as the transcript shows it."""
+    """Return the message with this id, or with this sequence as the transcript shows it, such as ``#12``."""
     number = name.strip().removeprefix("#")
     if not number.isdecimal():
         return client.get_message(name)

@@ -1,6 +1,7 @@
 """Check a setup step by step, and stop at the first thing that fails, with its cure.
 
-A step is called ok only after it has been seen to work, so some are reported later than they are begun.
+A step is reported as ok only after it has been seen to work. The proxy and TLS, for example, are known to work only
+once the server has answered a call.
 """
 
 from __future__ import annotations
@@ -23,7 +24,7 @@ from ..models import Participant
 from .commands import connect
 from .terminal import GREEN, paint, uses_colour, write, write_json
 
-# In gRPC's order. It reads only these spellings.
+# gRPC uses the first of these that is set. It does not read their upper-case spellings.
 _PROXY_VARIABLES = ("grpc_proxy", "https_proxy", "http_proxy")
 _EXEMPTION_VARIABLES = ("no_grpc_proxy", "no_proxy")
 _TIMEOUT = 4.0
@@ -166,7 +167,11 @@ def _speaks_tls(host: str, port: int, timeout: float) -> bool:
 
 
 def _explain_silence(error: RpcError, tls: Tls | None, speaks_tls: bool | None) -> str:
-    """To gRPC, all servers that hang up look alike. A handshake of our own, if there was one, tells them apart."""
+    """Say why the server gave no answer.
+
+    To gRPC, all servers that hang up look alike. ``speaks_tls`` tells them apart. It is the result of a handshake that
+    this command made itself, or ``None`` if it could not make one.
+    """
     if speaks_tls and not tls:
         return "TLS: the server expects it; drop --insecure and unset LAICHAT_INSECURE"
     hint = failed_to_connect(error) and tls_hint(error.details, tls, has_answered=False)

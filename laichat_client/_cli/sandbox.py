@@ -37,7 +37,8 @@ def sandbox(options: Namespace) -> None:
             importlib.import_module("readline")  # Gives input() arrow keys, and lines of over 4 KiB.
     exit_on_sigterm()  # Dying at once would leave the terminal as readline has set it, without an echo.
     with SandboxServer(options.port, slugs, agents, options.max_content) as server:
-        # A client each: Ctrl-C inside a call can leave its channel locked for every other thread.
+        # The keyboard and the screen get a client each. Ctrl-C can strike inside one of the keyboard's calls and leave
+        # its channel locked, which would hang the screen's thread.
         keyboard = _Keyboard(server, server.client("sandbox"), slugs, name)
         screen = _Screen(server.client("sandbox"), slugs[0])
         write(_instructions(server, agents, slugs))

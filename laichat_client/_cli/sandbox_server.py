@@ -22,7 +22,8 @@ class SandboxServer(FakeChatServer):
         super().__init__(port=port, max_content=max_content)
 
     def _start(self) -> None:
-        # Before the first call is served: an agent of the last run may be dialling already.
+        # Set everything up before the server starts. An agent from the last run may be dialling already, and would end
+        # if it found its topic or its token missing.
         topics = [self.add_topic(slug) for slug in self._slugs]
         for agent in self._agents:
             self.token(agent)

@@ -1,4 +1,8 @@
-"""The standard streams: their setup, colour, tables, progress and notes. Foreign text passes through ``printable``."""
+"""Writing to the terminal: setting up the streams, colour, tables and the count of a long export.
+
+Other people's text can hold escape sequences that steer a terminal. ``write`` does not remove them, so its callers pass
+such text through ``printable``. The other writers do that themselves.
+"""
 
 from __future__ import annotations
 
@@ -39,7 +43,10 @@ def prepare_streams() -> None:
 
 
 def _discard(stream: TextIO) -> None:
-    """Python flushes its streams at exit, which would fail on a closed pipe and hang on a full one."""
+    """Point a stream at the null device.
+
+    Python flushes its streams at exit. That would fail on a pipe that is closed, and hang on one that is full.
+    """
     os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
@@ -108,6 +115,7 @@ def _json_line(fields: Mapping[str, object]) -> str:
 
 
 def tell_user(text: str) -> None:
+    """Write one line to standard error, where it does not mix with the command's output."""
     _send(sys.stderr, f"laichat: {printable(text)}\n")
 
 
@@ -159,5 +167,5 @@ class StatusLine:
 
 
 def _same_destination() -> bool:
-    """After ``2>&1``, progress would end up inside the export."""
+    """Whether both streams go to one file, as after ``2>&1``. The count would then end up inside the export."""
     return os.path.sameopenfile(sys.stdout.fileno(), sys.stderr.fileno())

@@ -50,7 +50,7 @@ class LiveTranscript:
         self._unshown: list[Message] = []
 
     def update(self) -> None:
-        """After an error, the next update carries on with nothing lost or repeated."""
+        """Show what is new. After an error, the next update carries on with nothing lost or repeated."""
         for message in self._follower.poll():
             self._unshown.append(message)
             is_large = len(message.content) >= _BATCH_CHARACTERS // _BATCH

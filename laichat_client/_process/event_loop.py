@@ -1,4 +1,9 @@
-"""The event loop that runs an agent's ``async def`` handlers: the application's, or else the SDK's own."""
+"""The event loop that runs an agent's ``async def`` handlers.
+
+``serve`` and ``async with`` use the application's loop (``ApplicationLoop``). ``run`` and ``with`` have no loop to use,
+so the SDK runs one on a thread of its own (``HandlerLoop``). Either way, a worker thread starts the handler on the
+loop, and blocks until it has finished.
+"""
 
 from __future__ import annotations
 
@@ -25,6 +30,7 @@ class LoopEndedError(Exception):
 
 
 def require_threads(name: str) -> None:
+    """Raise ``ConfigError`` under gevent, where the async function with this name could not run."""
     if greenlets.under_gevent():
         raise ConfigError(f"{name} is async, which does not work under gevent; write a plain function")
 
@@ -71,10 +77,11 @@ class HandlerLoop:
 
 
 class ApplicationLoop(HandlerLoop):
-    """Runs handlers on the loop that made it.
+    """Runs handlers on the application's loop, which is the one that is running when this is made.
 
-    ``asyncio.run`` ends by cancelling every task, and a handler cannot tell that from its own cancellation.
-    So one more task does nothing but wait. If it is cancelled, the loop is shutting down.
+    ``asyncio.run`` ends by cancelling every asyncio task. To a handler, that looks like any other cancellation, which
+    would count as its failure. So this class adds a **watcher**, an asyncio task that does nothing but wait. If the
+    watcher is cancelled, the loop is shutting down.
     """
 
     def __init__(self) -> None:
@@ -90,10 +97,11 @@ class ApplicationLoop(HandlerLoop):
         return self._borrowed.is_closed()
 
     def call_at_end(self, callback: Callable[[], None]) -> None:
+        """Have the loop call this when it shuts down, or after ``release``."""
         self._watcher.add_done_callback(lambda _: callback())
 
     async def release(self) -> None:
-        """Leave no task behind."""
+        """End the watcher, so that the agent leaves no asyncio task behind."""
         if not self._released.done():
             self._released.set_result(None)
         with shield_from_anyio():
@@ -110,7 +118,7 @@ class ApplicationLoop(HandlerLoop):
 
 
 class HandlerTask:
-    """One async handler on a loop, as other threads see it."""
+    """One call of an async handler, which runs on the loop while other threads wait for it or cancel it."""
 
     def __init__(
         self, awaitable: Awaitable[object], loop: asyncio.AbstractEventLoop, loop_has_ended: Callable[[], bool]
@@ -138,7 +146,9 @@ class HandlerTask:
             try:
                 return self._error.get(timeout=_CLOSED_CHECK_INTERVAL)
             except queue.Empty:
-                if self._loop.is_closed() and self._error.empty():  # A closed loop tells none of its tasks.
+                # A loop that is closed just drops its asyncio tasks, and no callback reports that. So look now and
+                # then.
+                if self._loop.is_closed() and self._error.empty():
                     return LoopEndedError()
 
     def _call_soon(self, callback: Callable[[], object]) -> None:
@@ -156,11 +166,11 @@ class HandlerTask:
         error = None
         try:
             result = await self._awaitable
-            while asyncio.iscoroutine(result):  # As in `return d.aio.reply(...)`.
+            while asyncio.iscoroutine(result):  # The handler ended with `return d.aio.reply(...)`, and no await.
                 result = await result
         except BaseException as raised:  # Left to asyncio, a SystemExit would stop the loop.
             error = raised
-        # A handler that swallowed the cancellation of a shutdown has not done its work either.
+        # A handler may catch the cancellation of a shutdown, and return. Its work is still not done.
         return LoopEndedError() if self._loop_has_ended() else error
 
     def _report(self, task: asyncio.Task[BaseException | None]) -> None:
@@ -172,7 +182,11 @@ class HandlerTask:
 
 
 def _own_loop() -> asyncio.AbstractEventLoop:
-    """It lives as long as the process, since async clients bind their connections to the first loop they use."""
+    """Return the SDK's loop, and start it if this is its first use.
+
+    It lives as long as the process, and not just for one run of an agent. An async client, such as a model's, binds its
+    connections to the first loop that it is used on, and would fail on a second.
+    """
     pid = os.getpid()
     if pid not in _own_loops:
         loop = asyncio.new_event_loop()
@@ -188,6 +202,7 @@ def _own_loop() -> asyncio.AbstractEventLoop:
 def _run_forever(loop: asyncio.AbstractEventLoop) -> None:
     asyncio.set_event_loop(loop)
     while not loop.is_closed():
-        # A task that a handler has started can still raise SystemExit through the loop.
+        # A handler may start an asyncio task that raises SystemExit, which ends run_forever(). Other handlers still
+        # need the loop.
         with contextlib.suppress(SystemExit, KeyboardInterrupt):
             loop.run_forever()

@@ -9,8 +9,10 @@ No gRPC setting prevents that and leaves the child able to connect. So, before e
 3. Every channel is closed, and the SDK's threads leave gRPC.
 
 Each step waits two seconds at most. Afterwards the parent opens the gate and resumes its streams,
-and the child disowns them. All waits here poll: a lock that was made at import time would block
-the whole process if gevent patched it later.
+and the child disowns them.
+
+This module has no lock, and all its waits poll. A lock would have to be made at import time. If gevent
+patched ``threading`` after that, a wait for the lock would block every greenlet of the process.
 
 Some forks run none of Python's hooks. ``fork_watch`` finds out about those afterwards.
 
@@ -43,7 +45,8 @@ class Closable(Protocol):
 class StreamOwner(Protocol):
     """A subscription, as a fork sees it.
 
-    These methods run on the forking thread, and must not call gRPC. After a signal they are called again.
+    These methods run on the forking thread, and must not call gRPC. If a signal interrupts a hook, they are called
+    again, so they must be safe to repeat.
     """
 
     def prepare_for_fork(self) -> None:
@@ -60,20 +63,23 @@ class StreamOwner(Protocol):
 
 
 class Gate:
-    """Every use of gRPC happens inside ``with gate``, so that a fork can wait for it.
+    """Keeps threads out of gRPC during a fork. Every use of gRPC happens inside ``with gate``.
 
-    It needs no lock, since each thread writes only its own entries.
+    Any number of threads may be inside at once. A fork closes the gate, and waits until they have left. It needs no
+    lock, since each thread writes only its own entries.
     """
 
     def __init__(self) -> None:
         self._closed_by: set[int] = set()
-        self._depths: dict[int, int] = {}  # For each thread inside. It can enter again, as in a signal handler.
+        # How often each thread that is inside has entered. It can enter again, as when a signal handler makes a call.
+        self._depths: dict[int, int] = {}
         self._waiting: set[int] = set()
 
     def __enter__(self) -> None:
         me = threading.get_ident()
         depth = self._depths.get(me, 0)
-        # Enter first and look second, so that a fork either sees this thread or is seen by it.
+        # Enter first, and then look whether the gate is closed. A fork does the opposite: it closes the gate, and then
+        # looks who is inside. So if both happen at once, at least one of the two sees the other.
         self._depths[me] = depth + 1
         # A thread that was inside already must go on, since the fork is waiting for it to leave.
         while self._closed_by and me not in self._closed_by and depth == 0:
@@ -87,6 +93,7 @@ class Gate:
             self._depths.pop(me, None)
 
     def _wait_outside(self, me: int) -> None:
+        """Step out for a moment, so that the fork finds the gate empty, and then step back in to look again."""
         self._waiting.add(me)
         del self._depths[me]
         try:
@@ -125,10 +132,13 @@ class _Fork:
         self.is_over = False
 
     def prepare(self) -> None:
+        """Take the three steps that are listed at the head of this file."""
         if self.is_prepared:
             return
-        gate.open()  # An interrupted try may have closed it, and the last ACKs have to pass.
-        _wait_until(lambda: not gate.has_waiters())  # Otherwise forks in a row would starve the callers.
+        # If a signal interrupted an earlier run of this method, the gate may be closed. The last ACKs have to pass it.
+        gate.open()
+        # Let in the threads that the previous fork kept out. If forks came in quick succession, they would never run.
+        _wait_until(lambda: not gate.has_waiters())
         _pause_streams()
         gate.close()
         _wait_until(gate.is_empty)
@@ -140,7 +150,7 @@ gate = Gate()
 # Each entry has the id of the process that made it, since a fork that skips Python's hooks copies them all.
 _connections: weakref.WeakKeyDictionary[Closable, int] = weakref.WeakKeyDictionary()
 _stream_owners: dict[StreamOwner, int] = {}
-# setdefault() on this is the lock that lets one thread fork at a time.
+# Holds the fork in progress, under the key "current". setdefault() is atomic, so it lets one thread fork at a time.
 _forks: dict[str, _Fork] = {}
 
 
@@ -168,7 +178,11 @@ def stream_owners() -> list[StreamOwner]:
 
 
 def is_under_way() -> bool:
-    """Whether a fork has begun. If so, every subscription in ``stream_owners()`` now will be resumed after it."""
+    """Whether a fork has begun, and has not yet resumed the subscriptions.
+
+    A subscription calls this when it opens a topic, which may have missed ``prepare_for_fork``. If the answer is yes,
+    the topic waits, and can rely on ``resume_after_fork``. See the order in ``_after_in_parent``.
+    """
     current = _forks.get("current")
     return current is not None and not current.is_over
 
@@ -190,7 +204,11 @@ def _pause_streams() -> None:
 
 
 def _close_channels() -> None:
-    """Close them on another thread. On this one, Ctrl-C could strike inside gRPC and keep a channel's lock for good."""
+    """Close every connection, and wait until that is done.
+
+    Another thread does the closing. This one may be the main thread, where Ctrl-C could strike inside gRPC and leave a
+    channel's lock held for good.
+    """
     references = _connections.keyrefs()
 
     def close_all() -> None:
@@ -208,7 +226,8 @@ def _close_channels() -> None:
 
 def _before() -> None:
     if not grpc_core.is_started():
-        # There is nothing to close. A first connection only has to wait until the fork is over.
+        # The SDK has not used gRPC, so there is nothing to close. Just keep a first connection out until the fork is
+        # over. Look again once the gate is closed, since another thread may have been making one just now.
         gate.close()
         if gate.is_empty() and not grpc_core.is_started():
             return
@@ -223,7 +242,9 @@ def _after_in_parent() -> None:
     gate.open()
     current = _forks.get("current")
     if current is not None and current.thread == threading.get_ident():
-        current.is_over = True  # First, or a subscription that begins after the listing would wait for ever.
+        # Set this before listing the subscriptions. In the other order, one that began between the two would see
+        # is_under_way(), and wait for a resume that never comes.
+        current.is_over = True
         for owner in stream_owners():
             owner.resume_after_fork()
         _forks.clear()
@@ -243,8 +264,9 @@ def _wait_for_grpc_threads() -> None:
 
 
 def _register_hooks() -> None:
-    # The last hook to be registered runs first. These two modules' hooks take locks, and ours must not wait
-    # while those are held: under gevent, the next greenlet to fork would block the whole process.
+    # These two modules take locks in their own fork hooks. Our hook waits, and must do so before those locks are held.
+    # Otherwise, under gevent, the next greenlet to fork would block the whole process on one of them. The last hook to
+    # be registered runs first, so import the modules before registering ours.
     importlib.import_module("logging")
     importlib.import_module("concurrent.futures.thread")
     # If a signal handler raises in a hook, Python prints the error, drops it and forks all the same. So each

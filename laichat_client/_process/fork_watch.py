@@ -4,7 +4,7 @@ On Linux, ``subprocess`` makes such a fork for ``user=``, ``group=`` and ``extra
 then cannot close the connections, and gRPC's threads in the child may read from them until the command starts.
 
 A child inherits the System V shared memory segments that its parent has attached. The kernel counts the attachments
-of each segment, and notes when the last one ended. So the status of a segment that nothing else uses changes with the
+of each segment, and records when the last one ended. So the status of a segment that nothing else uses changes with the
 first fork, and never changes back. ``vfork`` and ``posix_spawn``, which start no threads, leave it as it is.
 
 A ``pthread_atfork`` callback through ctypes would see these forks too, but it can deadlock or crash the process.

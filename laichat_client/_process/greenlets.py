@@ -30,16 +30,16 @@ def refuse_eventlet() -> None:
 
 @contextlib.contextmanager
 def changing_channels() -> Iterator[None]:
-    """Make and close channels inside this, so that gRPC works with gevent if that is in use."""
+    """Make and close channels inside this block. Under gevent, it sets gRPC up for that; otherwise it does nothing."""
     if not under_gevent():
         yield
         return
     _init_grpc()
-    # While gRPC knows of a channel under gevent, it parks a thread for credential plugins, which the
-    # SDK does not use. A forked child inherits that thread's wait and hangs at exit. No public API
-    # avoids the thread, so the SDK's channels come and go while gRPC's own flag is down.
+    # Under gevent, gRPC keeps a thread waiting for credential plugins for as long as it has a channel. The SDK uses no
+    # such plugin, and a forked child that inherits the wait hangs at exit. No public API avoids the thread. So gRPC's
+    # private flag for gevent is cleared while the SDK makes or closes a channel.
     cygrpc: Any = sys.modules.get("grpc._cython.cygrpc")
-    if not getattr(cygrpc, "g_gevent_activated", False):  # It is down already, or this grpcio has no such flag.
+    if not getattr(cygrpc, "g_gevent_activated", False):  # It is clear already, or this grpcio has no such flag.
         yield
         return
     cygrpc.g_gevent_activated = False
@@ -66,9 +66,10 @@ def _init_grpc() -> None:
 
 
 def run_blocking(work: Callable[[], None], awaited: Container[threading.Thread]) -> None:
-    """Run the work now, or in a new greenlet if it would block gevent's hub or a thread that it waits for.
+    """Run work that blocks until the ``awaited`` threads have ended. Under gevent, it may go to a new greenlet.
 
-    Under gevent a signal handler runs in whichever greenlet is current, which can be one of those.
+    A signal handler may close a subscription, and gevent runs that handler in whichever greenlet is current. That can
+    be gevent's hub, which must never block. It can also be one of the awaited threads, which would wait for itself.
     """
     if under_gevent():
         import gevent
@@ -80,7 +81,11 @@ def run_blocking(work: Callable[[], None], awaited: Container[threading.Thread])
 
 
 def forward_interrupt(error: BaseException | None) -> None:
-    """Under gevent, pass the main greenlet a Ctrl-C or an exit that struck one of the SDK's."""
+    """Under gevent, pass a ``KeyboardInterrupt`` or ``SystemExit`` on to the main greenlet.
+
+    With real threads, Ctrl-C is always raised in the main thread. Under gevent it is raised in whichever greenlet is
+    running. If that is one of the SDK's, which catch every error, the application would never see it.
+    """
     while error is not None and not isinstance(error, (KeyboardInterrupt, SystemExit)):
         error = error.__context__  # gRPC may raise another error while it cleans up.
     if error is not None and under_gevent():

@@ -1,13 +1,14 @@
 """Start gRPC's C core, and keep it running.
 
-The core reads its settings when the process makes its first channel, and shuts down on a thread of its
-own when the last channel goes. A fork during that shutdown deadlocks, so one channel is kept for good.
+The core starts, and reads its settings, when the process makes its first channel. When the last channel is closed, the
+core shuts down on a thread of its own, and a fork during that shutdown deadlocks. ``fork`` closes all the SDK's
+connections just before each fork. So this module keeps one more channel, which is never used or closed.
 
-On macOS, ``subprocess`` forks without running Python's hooks, so the SDK cannot close its streams first.
-gRPC's fork support would restart its threads in that child, where they can take bytes that were meant
-for the parent. So it is turned off there, unless the user has made a choice. This comes too late if
-another library has made a channel or a server first. That support has also broken ``subprocess`` in
-other ways: https://github.com/grpc/grpc/issues/19208
+On macOS, ``subprocess`` forks without running Python's hooks, so the SDK cannot close its streams first. gRPC's fork
+support would restart its threads in that child, where they can take bytes that were meant for the parent. So on macOS,
+fork support is turned off, unless the user has set the variable. That has no effect if another library has made a
+channel or a server first. Fork support has also broken ``subprocess`` in other ways:
+https://github.com/grpc/grpc/issues/19208
 """
 
 from __future__ import annotations

@@ -1,8 +1,10 @@
 """Keep gRPC from aborting a forked child that is about to run a command.
 
-gRPC restarts its threads in the child. ``subprocess`` then closes the child's descriptors, and a poller
-that has not begun to wait on its own aborts the process, about once in 70 forks:
-https://github.com/grpc/grpc/issues/43055
+gRPC restarts its threads in the child, and one of them polls a file descriptor. ``subprocess`` then closes the child's
+descriptors. If that thread has not begun to wait on its descriptor by then, it aborts the process. That happens about
+once in 70 forks: https://github.com/grpc/grpc/issues/43055
+
+So a hook in ``fork`` holds the child up until gRPC's threads have gone to sleep.
 """
 
 import contextlib
@@ -14,12 +16,12 @@ _LONGEST_WAIT = 0.2
 
 
 def wait_for_sleeping_threads() -> None:
-    """Return once no other thread of the process is running."""
+    """Return once no other thread of the process is running, or after ``_LONGEST_WAIT``."""
     deadline = monotonic() + _LONGEST_WAIT
     with contextlib.suppress(OSError):  # Only Linux has /proc, and that poller.
         # Look twice, since one thread may wake another while the list is read.
         while monotonic() < deadline and any(_count_running() > 1 for _ in range(2)):
-            os.sched_yield()  # Under gevent, sleeping would let the parent's greenlets run.
+            os.sched_yield()  # Not time.sleep(): under gevent, that would run the parent's greenlets in the child.
 
 
 def _count_running() -> int:

@@ -1,8 +1,16 @@
 """Locking and waiting in a way that survives Ctrl-C and signal handlers.
 
-Since Python 3.13, a loop's jump back can lie outside the protection of the ``with`` around it, so that
-Ctrl-C there would keep a lock for good (https://github.com/python/cpython/issues/130279). A test looks for
-such loops; move them out, or into a function.
+Python can run a signal handler between almost any two steps of the main thread. That causes two kinds of trouble:
+
+- The handler may call ``stop`` or ``close``, which need a lock that the interrupted code holds. So those locks are
+  re-entrant. ``threading.Event`` has a plain lock inside, and must not be used where a handler may set it.
+- The handler may raise, as Ctrl-C does, just as a lock is taken or released. If the lock then stays held, every other
+  thread hangs. ``reentrant_lock`` and ``Condition`` close those gaps.
+
+One gap has to be avoided by hand. Since Python 3.13, the jump back to the top of a loop can lie outside the ``with``
+statement around that loop. Ctrl-C at that jump would skip the release of the lock
+(https://github.com/python/cpython/issues/130279). A test looks for such loops. If it finds yours, move the loop into a
+function of its own.
 """
 
 from __future__ import annotations
@@ -33,9 +41,9 @@ def reentrant_lock() -> threading.RLock:
     lock = threading.RLock()
     if sys.version_info[:2] != (3, 14):
         return lock
-    # Python 3.14 runs signal handlers after a call to a built-in __enter__, and skips __exit__ if one
-    # raises: https://github.com/python/cpython/pull/150911
-    # It runs none after an operator, so let an operator take the lock.
+    # Python 3.14 runs signal handlers just after a call to a built-in __enter__. If one raises there, the lock is
+    # taken, but __exit__ is never called: https://github.com/python/cpython/pull/150911
+    # It runs no handler after an operator. So this subclass takes the lock through the ~ operator.
     methods = {"__invert__": type(lock).acquire, "__enter__": lambda self: ~self}
     lock_class = type("RLock", (type(lock),), methods)
     return cast("threading.RLock", lock_class())
@@ -57,10 +65,12 @@ class Condition(threading.Condition):
         try:
             return super().wait(timeout)
         except BaseException:
+            # An interrupted wait() can leave two things wrong. Its waiter may still be listed, and would swallow a
+            # later notify(), so wake them all. And it may have released the lock without taking it back.
             try:
-                self.notify_all()  # This removes the interrupted waiter, and fails if we lost the lock.
-            except RuntimeError:
-                self.acquire()  # Ctrl-C struck just after the lock was released.
+                self.notify_all()
+            except RuntimeError:  # The lock is not held.
+                self.acquire()
                 self.notify_all()
             raise
 
@@ -74,7 +84,7 @@ class Condition(threading.Condition):
         return True
 
     def notify(self, n: int = 1) -> None:
-        """Wake waiters as usual, also if a signal handler does the same halfway through."""
+        """Wake waiters as usual, even if a signal handler interrupts this and wakes them too."""
         try:  # noqa: SIM105 - suppress() would add to the delay of a lone message.
             super().notify(n)
         except IndexError:

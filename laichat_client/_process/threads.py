@@ -14,9 +14,11 @@ T = TypeVar("T")
 
 
 class DaemonThreads(ThreadPoolExecutor):
-    """Gives each call a daemon thread. In a pool, long calls would starve the rest and hold up the exit.
+    """Gives each call a new daemon thread.
 
-    It derives from the pool only because asyncio and gRPC ask for that class.
+    A call can last for minutes, as an ``ask`` does. In a pool, a few of those would leave no thread for the other
+    calls, and Python would wait for them at exit. This derives from the pool only because asyncio and gRPC ask for that
+    class.
     """
 
     def __init__(self, thread_name: str) -> None:
@@ -30,7 +32,8 @@ class DaemonThreads(ThreadPoolExecutor):
         def run() -> None:
             try:
                 future.set_result(fn(*args, **kwargs))
-            except StopIteration as error:  # asyncio refuses this one, and its caller would wait for ever.
+            except StopIteration as error:
+                # An asyncio future refuses to hold this exception, so whoever awaits it would wait for ever.
                 future.set_exception(RuntimeError(f"a function raised {error!r}"))
             except BaseException as error:
                 future.set_exception(error)

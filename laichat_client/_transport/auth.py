@@ -18,7 +18,7 @@ from .sanitize import unquoted
 from .secret import Secret
 
 TokenProvider: TypeAlias = Callable[[], str]
-"""Any function that returns the current token. It is called before every attempt, from any thread."""
+"""Any function that returns the current token. It is called before every try of a call, from any thread."""
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -80,9 +80,9 @@ class StaticToken(Secret):
 
 
 class FileToken:
-    """A token that is read from its file before every attempt, and so follows rotation.
+    """A token that is read from its file before every try of a call, so a rotated token is used at once.
 
-    Its pickle holds the path alone.
+    The file is not read until the first call. Any thread may use it. Its pickle holds only the path.
     """
 
     __slots__ = ("_path", "_shown")
@@ -92,7 +92,7 @@ class FileToken:
         path = os.path.expanduser(path)
         # Absolute, because daemons change directory after they start.
         self._path = os.path.abspath(path)
-        # People put the token itself where its file belongs.
+        # People put the token itself where the path of its file belongs. Errors and the repr must not show it then.
         may_be_token = re.fullmatch(_LIKE_A_TOKEN, path) and not os.path.exists(path)
         self._shown = "<hidden, as the name looks like a token>" if may_be_token else repr(self._path)
 
@@ -113,7 +113,10 @@ class FileToken:
 
 
 class _Header(Secret, str):
-    """Hides the header in gRPC's own frames, which are in the traceback after Ctrl-C."""
+    """The header's value, with a repr that hides it.
+
+    After Ctrl-C, gRPC's own frames are in the traceback, and an error reporter would show their local variables.
+    """
 
     __slots__ = ()
 
@@ -122,7 +125,7 @@ class _Header(Secret, str):
 
 
 class Bearer(Secret):
-    """The token of one attempt."""
+    """The token that one try is sent with. The same object removes that token from the server's error."""
 
     __slots__ = ("_token", "metadata")
 
@@ -142,7 +145,7 @@ class Bearer(Secret):
 
 
 class Authenticator(Secret):
-    """Asks the provider for a token. Without one, no call is sent."""
+    """Gets the token for each try. If the provider fails, the call is not sent."""
 
     def __init__(self, token: str | TokenProvider) -> None:
         self._provider = token if callable(token) else StaticToken(token)
@@ -151,7 +154,11 @@ class Authenticator(Secret):
         self._latest = None if self.can_rotate else Bearer(self._provider())
 
     def bearer(self, reuse: bool = False) -> Bearer:
-        """Return the current token. Work that a fork causes reuses the latest, or a provider that forks would loop."""
+        """Return the provider's current token, or with ``reuse`` the last one that it gave.
+
+        Each fork makes subscriptions send an ACK and reconnect. A provider may fork too, to run a command. If those
+        calls went to the provider, each fork would cause another, so they pass ``reuse``.
+        """
         bearer = self._latest
         if bearer is None or (self.can_rotate and not reuse):
             bearer = self._call_provider()

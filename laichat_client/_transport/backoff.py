@@ -1,4 +1,4 @@
-"""The pauses between tries. tenacity is imported at the first failure, so that scripts start sooner."""
+"""The pauses before retries. tenacity is imported only at the first failure, so that scripts start sooner."""
 
 from __future__ import annotations
 
@@ -11,7 +11,8 @@ from .. import _arguments as checks
 if TYPE_CHECKING:
     from tenacity import Retrying
 
-LONGEST_TRY = 640.0  # Enough for 64 MiB at 100 KB/s.
+# The most seconds to which longer_timeout grows. That is enough for 64 MiB at 100 KB/s.
+LONGEST_TRY = 640.0
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,8 @@ class Backoff:
         """Return the pause after this many failures in a row."""
         from tenacity import RetryCallState
 
-        # Reconnects and handlers are scheduled, not looped, so they need the pause without tenacity's loop.
+        # tenacity computes a pause only from the state of its own loop. Reconnects and handlers are retried by a timer,
+        # with no such loop, so make up a state.
         state = RetryCallState(self._policy, None, (), {})
         state.attempt_number = failures
         return self._policy.wait(state)

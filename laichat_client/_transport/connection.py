@@ -1,7 +1,8 @@
-"""One gRPC channel, and the only place where gRPC's errors become ours.
+"""One gRPC channel, and the only place where gRPC's errors become the SDK's.
 
-Errors are raised after their ``except`` block has ended, so that the raw error, in which the server
-may have repeated the token, is not even their ``__context__``.
+A server may repeat the token in its error, so gRPC's raw error must never reach the application. An error that is
+raised inside an ``except`` block carries the caught one as its ``__context__``. That is why the methods here build
+their error inside the block, and raise it after the block has ended.
 """
 
 from __future__ import annotations
@@ -27,15 +28,19 @@ from .tls import Tls, tls_hint
 
 MAX_MESSAGE_BYTES = 64 << 20
 WINDOW_BYTES = 32 << 20
-"""How much gRPC may read ahead. Its own tuning buffered over 200 MiB, and less slows large messages on a slow link."""
+"""How much gRPC may read ahead of a stream's reader.
+
+Left to tune this itself, gRPC buffered over 200 MiB for a stalled reader. A much smaller window slows down large
+messages on a link with a long round trip.
+"""
 _MAX_FRAME_BYTES = MAX_MESSAGE_BYTES + (64 << 10)  # Room for the fields around the content.
 
 _CHANNEL_OPTIONS: dict[str, Any] = {
-    # The default of 4 MiB is passed by one history page of 200 messages of 25 KB.
+    # The default is 4 MiB, which one history page of 200 messages of 25 KB exceeds.
     "grpc.max_receive_message_length": _MAX_FRAME_BYTES,
-    # What no subscriber could receive is refused here, before it is sent.
+    # Refuse to send a message that would be too large for any subscriber to receive.
     "grpc.max_send_message_length": _MAX_FRAME_BYTES,
-    # Channels otherwise share connections, and a new channel would inherit the dead one.
+    # By default, channels to one address share a connection. A channel made to replace a dead one would inherit it.
     "grpc.use_local_subchannel_pool": 1,
     # gRPC redials on a schedule of its own, by default up to two minutes apart.
     "grpc.initial_reconnect_backoff_ms": 100,
@@ -44,19 +49,21 @@ _CHANNEL_OPTIONS: dict[str, Any] = {
     "grpc.enable_retries": 0,
     # Give up an unused connection before a NAT silently forgets it.
     "grpc.client_idle_timeout_ms": 100_000,
-    # For a stream left behind on a draining connection, which probes no longer travel on.
-    # grpc-go drops clients that ping more often than every five minutes.
+    # After a proxy's GOAWAY, a stream stays on the old connection, while probes travel on a new one. Only a ping can
+    # then show that the old one has died. grpc-go drops clients that ping more often than every five minutes.
     "grpc.keepalive_time_ms": 310_000,
     # Before grpcio 1.71, those pings stop after the second one on a quiet stream.
     "grpc.http2.max_pings_without_data": 0,
-    # Keep the window at its fixed size.
+    # Turn off gRPC's tuning of the window. See WINDOW_BYTES.
     "grpc.http2.bdp_probe": 0,
     # Read a stream on the thread that iterates it: three times faster than through gRPC's own thread.
     "SingleThreadedUnaryStream": 1,
 }
 _ERROR_CLASSES = {error.code: error for error in RpcError.__subclasses__()}
 _CLOSED_HERE = "the connection was closed"
-INTERRUPT_AFTER = 0.75  # A stop must end a wait within a second, but should spare a call that is merely slow.
+# A try first checks its interrupt after this many seconds. So a stop ends it within a second, but a call that is only a
+# little slow still gets its answer.
+INTERRUPT_AFTER = 0.75
 _DEADLINE_SLACK = 0.1  # gRPC's timer may fire a little before ours.
 
 
@@ -102,10 +109,12 @@ class Connection:
         deadline: float,
         interrupt: Callable[[], object] | None = None,
     ) -> rpc.Response:
-        """Make one attempt, which ends by the deadline. While it waits, ``interrupt`` is called, and may raise."""
+        """Make one try, which ends by the deadline. While it waits, it calls ``interrupt``, which may raise."""
         try:
             stub = self._stubs.get(method) or self._make_stub(method)
             timeout = deadline - monotonic()
+            # Only a call that is made as a future can be interrupted. Under instrumentation, the layer in `tracing`
+            # makes that future, since a wrapper may block on it before we get it.
             if self._is_instrumented:
                 wait = None if interrupt is None else functools.partial(_wait_for, interrupt=interrupt)
                 with tracing.waiting_with(wait):
@@ -152,7 +161,7 @@ class Connection:
                 self._release(error)
             raise
         self.close()
-        del frames  # Its repr holds the server's words.
+        del frames  # Error reporters show local variables, and this one's repr may hold the token.
         raise failure
 
     def close(self) -> None:
@@ -174,14 +183,15 @@ class Connection:
         # The tracebacks would keep the stream alive in a cycle.
         error.with_traceback(None)
         stream.with_traceback(None)
-        # gRPC frees a single-threaded stream only when all its events are read, and an early failure
-        # leaves some. The channel would then keep its socket. No public method reads them, and if the
-        # private ones are gone, that socket is all that it costs.
+        # gRPC frees a single-threaded stream only when all its events have been read, and an early failure leaves some
+        # unread. The channel would then keep its socket open. No public method reads them. If a later grpcio drops
+        # these private ones, the only harm is that open socket.
         with contextlib.suppress(AttributeError):
             while stream._state.due:  # noqa: SLF001
                 stream._consume_next_event()  # noqa: SLF001
 
     def _translate(self, error: grpc.RpcError | ValueError, bearer: Bearer, deadline: float = 0.0) -> ChatError:
+        """Return the SDK's error for one of gRPC's, with the token removed from its text."""
         if not isinstance(error, grpc.RpcError):
             if self.closed:  # gRPC refuses a call on a closed channel with a ValueError.
                 return UnavailableError(_CLOSED_HERE)
@@ -227,4 +237,4 @@ def _wait_for(future: grpc.Future[rpc.Response], interrupt: Callable[[], object]
             interrupt()
     finally:
         future.cancel()
-        del future  # Its repr holds the server's words.
+        del future  # Error reporters show local variables, and this one's repr may hold the token.

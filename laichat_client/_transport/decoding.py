@@ -1,4 +1,8 @@
-"""Messages that are decoded after their call has returned, and so can be garbled without gRPC noticing."""
+"""Errors from decoding a message.
+
+Streams and pages of history arrive as bytes, and the SDK decodes them later. gRPC therefore does not notice garbled
+bytes, and each place that decodes has to turn protobuf's errors into the SDK's.
+"""
 
 from google.protobuf.message import DecodeError
 

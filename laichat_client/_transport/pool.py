@@ -1,4 +1,9 @@
-"""The connection that a client's unary calls share. It is replaced when it goes bad."""
+"""The connection that a client's unary calls share, and how it is replaced when it goes bad.
+
+If a connection goes silent, gRPC keeps using it, and every call on it times out. So a connection that looks dead is
+**retired**: new calls get a new connection, and the old one is closed when its last call has ended. It is not closed at
+once, because it may only be slow, and its other calls may still succeed.
+"""
 
 from __future__ import annotations
 
@@ -52,13 +57,15 @@ class SharedConnection:
             self._answered_at = monotonic()
             return response
         except (UnavailableError, DeadlineExceededError) as error:
+            # If another call was answered meanwhile, the connection works, and only this call was slow or refused.
             if self._answered_at == answered_before and self._looks_dead(error):
                 self._retired = True
             raise
-        except (ChatError, CancelledError):
+        except (ChatError, CancelledError):  # A refusal or an interrupt says nothing against the connection.
             raise
         except BaseException:
-            # Ctrl-C or an alarm can strike while gRPC holds the channel's lock, and other threads would then hang.
+            # Ctrl-C or an alarm may have struck while gRPC held the channel's lock. That lock then stays held, and
+            # every later call on this channel would hang.
             self._retired = True
             raise
         finally:
@@ -79,9 +86,11 @@ class SharedConnection:
         """Judge the connection after a failed call, during which no other was answered either."""
         age = monotonic() - self._opened_at
         if isinstance(error, UnavailableError):
-            # Some grpcio versions ignore the options that make a failed channel redial soon.
+            # Some grpcio versions ignore the options that make a failed channel dial again soon. A new channel dials at
+            # once, so replace this one, but at most once in each interval.
             return age > _REDIAL_INTERVAL
-        # gRPC never gives up on a silent connection. A new one gets some time for its handshake.
+        # The call timed out. If the connection has worked before, it has probably gone silent. If it is new, its
+        # handshake may just be slow, and starting again too soon would never let one finish.
         return self._answered_at > 0 or age > self._handshake_time
 
 
@@ -101,7 +110,7 @@ class _Connections:
 
 
 class Pool:
-    """Any thread may use it."""
+    """Hands out the shared connection. Any thread may use it."""
 
     def __init__(self, endpoint: Endpoint, handshake_time: float) -> None:
         self._endpoint = endpoint

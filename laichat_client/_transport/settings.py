@@ -87,7 +87,8 @@ def make_endpoint(
         raise ConfigError(
             "insecure=True and http:// turn TLS off, so they cannot go with ca_file, cert_file or key_file"
         )
-    # Plaintext that nobody opted into must stay on this machine, so it may not go through a proxy.
+    # An http:// address on loopback is allowed without insecure=True, because the token stays on this machine. A proxy
+    # from the environment would take it elsewhere, so use none.
     direct = {"grpc.enable_http_proxy": 0} if plaintext and not insecure else {}
     tls = None if plaintext else Tls(*tls_files)
     return Endpoint(target, tls, auth, {**direct, **_channel_options(options)})
@@ -102,7 +103,7 @@ def default_timeout(timeout: float) -> float:
 
 
 def _refuse_swapped(address: object, token: object) -> None:
-    """A token in the place of the address would be looked up in DNS, and quoted in errors."""
+    """Catch a token that was given as the address. It would be looked up in DNS, and quoted in errors."""
     token_is_address = isinstance(token, str) and re.fullmatch(r"https?://.+|[\w.-]+:[0-9]{2,5}", unquoted(token))
     if token_is_address and ":" not in str(address):
         raise ConfigError("the token looks like an address; the order is Client(address, token)")

@@ -13,7 +13,10 @@ ROTATION_GRACE = 30.0
 """Seconds that a provider gets to come up with a token that the server accepts."""
 
 AMBIGUOUS_GRACE = 30.0
-"""Seconds for which a handler's ambiguous error counts as an outage. No read can see a database that is read-only."""
+"""Seconds for which a handler's ambiguous error counts as an outage, even though reads work.
+
+A database that has become read-only fails posts and answers reads, so the transport's cheap read cannot detect it.
+"""
 
 _OUTAGE_CODES = ("UNAVAILABLE", "DEADLINE_EXCEEDED", "RESOURCE_EXHAUSTED")
 _AMBIGUOUS_CODES = ("INTERNAL", "UNKNOWN", "CANCELLED")
@@ -35,7 +38,11 @@ class ErrorKind(enum.Enum):
 
 
 def classify(error: BaseException) -> ErrorKind:
-    """Judge an error by its code. Its text can quote a user's words, so that counts in two cases only."""
+    """Return what kind of trouble an error is.
+
+    This goes by the status code, since the server's text can quote a user's words. The text is used only to recognise
+    two reports of gRPC's own: a call that was cut short, and a failed TLS handshake.
+    """
     if isinstance(error, TokenError):
         return ErrorKind.AUTHENTICATION
     if not isinstance(error, RpcError):
@@ -47,7 +54,8 @@ def classify(error: BaseException) -> ErrorKind:
         is_outage = isinstance(error, UnavailableError) or re.search(_CUT_SHORT, error.details)
         return ErrorKind.OUTAGE if is_outage else ErrorKind.AMBIGUOUS
     if failed_to_connect(error) and is_fatal_tls_error(error.details):
-        return ErrorKind.AMBIGUOUS  # A mistake at first, but a server that has worked may be mid-renewal.
+        # On a first connection this is a mistake in the settings. Later, the server may be renewing its certificate.
+        return ErrorKind.AMBIGUOUS
     return ErrorKind.OUTAGE if error.code in _OUTAGE_CODES else ErrorKind.PERMANENT
 
 
@@ -63,16 +71,21 @@ def http_status(details: str) -> int | None:
 
 
 def is_missing_route(code: str, details: str) -> bool:
-    """Whether an UNIMPLEMENTED is a router's HTTP 404, and not the server's "unknown method".
+    """Whether an UNIMPLEMENTED means that a router has no route, and not that the server lacks the method.
 
-    A router that speaks gRPC turns the 404 into that status itself, with no message. grpc-go always gives one.
+    gRPC reports a router's HTTP 404 as UNIMPLEMENTED. A router that speaks gRPC sends that status itself, with no
+    message. The real server, which uses grpc-go, always gives a message.
     """
     return code == "UNIMPLEMENTED" and (not details or http_status(details) == 404)
 
 
 @dataclass
 class RetryPolicy:
-    """What to retry once a first connection has worked. That is more than an ordinary call retries."""
+    """What a long-lived caller retries, such as a subscription or a patient call.
+
+    It retries every error that is not permanent, with one limit. If the server refuses the token, only a provider can
+    come up with a better one, and it gets ``ROTATION_GRACE`` to do so.
+    """
 
     token_rotates: bool
     refused_since: float | None = None
@@ -86,4 +99,5 @@ class RetryPolicy:
         return self.token_rotates and now - self.refused_since < ROTATION_GRACE
 
     def token_accepted(self) -> None:
+        """Give the next refusal a whole grace again."""
         self.refused_since = None

@@ -84,8 +84,9 @@ class Tls(Secret):
         self._default_roots: bytes | None = None
 
     def credentials(self) -> grpc.ChannelCredentials:
-        """Read the files anew, since a subscriber outlives its certificates."""
-        with contextlib.suppress(ConfigError):  # Halfway through a renewal, use the last good files.
+        """Return the credentials for a new channel. The files are read again, since they may have been renewed."""
+        # Halfway through a renewal, the key may not fit the certificate. Use the last good files then.
+        with contextlib.suppress(ConfigError):
             self._pems = self._load()
         roots, key, chain = self._pems
         if roots is None:
@@ -117,12 +118,16 @@ class Tls(Secret):
 
 
 def _absolute(path: FilePath | None) -> str | None:
-    """The files are read again later, and daemons change directory after they start."""
+    """Make the path absolute. The file is read again later, and a daemon may have changed directory by then."""
     return None if path is None else os.path.abspath(os.path.expanduser(path))
 
 
 def read_pem(name: str, path: FilePath) -> str:
-    """Return a file's text. Errors are raised outside the ``except`` block, as the "path" may be a private key."""
+    """Return a file's text, or raise ``ConfigError``.
+
+    People pass a private key itself where its path belongs, and the ``OSError`` would quote it. So the error is raised
+    after the ``except`` block, where it does not carry that one as its context.
+    """
     try:
         with open(path, encoding="utf-8-sig", errors="replace") as file:
             content = file.read(_MAX_PEM_BYTES + 1)
@@ -139,6 +144,7 @@ def read_pem(name: str, path: FilePath) -> str:
 
 
 def _certificates(name: str, path: str) -> bytes:
+    """Return a file's certificates, or raise ``ConfigError`` if it has no valid one."""
     # gRPC would take anything here, and report it at the first call as a failure to connect.
     pem = "\n".join(re.findall(_CERTIFICATE, read_pem(name, path))) + "\n"
     try:
@@ -149,10 +155,11 @@ def _certificates(name: str, path: str) -> bytes:
 
 
 def _python_roots() -> bytes:
-    """Collect what ``ssl`` trusts; left alone, gRPC ignores the system's store and SSL_CERT_FILE.
+    """Return the root certificates that Python's ``ssl`` trusts.
 
-    The files are read directly because ``get_ca_certs`` omits the certificate directory and
-    self-signed server certificates. It is still needed for the store of Windows.
+    Left alone, gRPC uses its own list, and ignores the system's store and SSL_CERT_FILE. The files are read directly,
+    because ``get_ca_certs`` leaves out the certificate directory and self-signed server certificates. Only the store of
+    Windows, which is no file, is read with that method.
     """
     paths = ssl.get_default_verify_paths()
     files = [paths.cafile, os.environ.get("GRPC_DEFAULT_SSL_ROOTS_FILE_PATH")]

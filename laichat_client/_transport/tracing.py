@@ -23,7 +23,7 @@ from .auth import Bearer
 Wait = Callable[[Any], Any]
 """Takes the future of a call, and returns its response."""
 
-# The wrappers pass on no argument of ours, so this goes around them.
+# The wrappers would not pass an extra argument down to this layer, so it travels in a context variable.
 _wait: ContextVar[Wait | None] = ContextVar("wait", default=None)
 
 
@@ -50,7 +50,10 @@ def waiting_with(wait: Wait | None) -> Iterator[None]:
 
 
 class RedactedError(grpc.RpcError):
-    """Stands in for one of gRPC's errors, which is also the call and its future, but shows no token."""
+    """Stands in for one of gRPC's errors, but shows no token.
+
+    gRPC's error is also the call and its future, and the wrappers use it as all three. So this has their methods too.
+    """
 
     def __init__(self, original: grpc.RpcError, metadata: Any) -> None:
         self.original = original

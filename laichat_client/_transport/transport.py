@@ -20,7 +20,8 @@ from .status import ErrorKind, RetryPolicy, classify, failed_to_connect
 
 log = logging.getLogger("laichat_client.client")
 
-_LAST_TRY = 0.05  # A pause ends this long before the deadline, to leave time for one more try.
+# A pause ends this many seconds before the deadline, to leave time for one more try.
+_LAST_TRY = 0.05
 _FIRST_WARNING_AFTER = 10.0
 _WARNING_INTERVAL = 60.0
 
@@ -45,7 +46,11 @@ class Transport:
         return Scope(self.deadline(timeout), interrupt)
 
     def call(self, method: rpc.Method[rpc.Request, rpc.Response], request: rpc.Request, scope: Scope) -> rpc.Response:
-        """Call until it succeeds, fails for good or is ended by its scope. Every call is safe to repeat."""
+        """Try until the call succeeds, fails for good, or is ended by its scope.
+
+        A try that failed may have taken effect. Repeating it is safe all the same. A post has an idempotency key, and
+        no other call does harm if it is made twice.
+        """
         self.require_open()
         deadline = scope.end_of_try(self.timeout)
         interrupt = None if scope.stop_grace else scope.interrupt
@@ -66,13 +71,17 @@ class Transport:
         interrupt: Interrupt | None = None,
         reuse_token: bool = False,
     ) -> rpc.Response:
-        """Call once, on the shared connection. This works until ``close``, so that a closing client can flush."""
-        bearer = self.endpoint.auth.bearer(reuse_token)  # First, because a provider that forks closes the connection.
+        """Make one try on the shared connection.
+
+        Unlike ``call``, this still works after ``begin_closing``, so that a closing client can send its last ACKs.
+        """
+        # Get the token before picking the connection. A token provider may fork, and a fork closes every connection.
+        bearer = self.endpoint.auth.bearer(reuse_token)
         with fork.gate:
             try:
                 return self._pool.current().call(method, request, bearer, deadline, interrupt)
             except (UnavailableError, DeadlineExceededError):
-                self._pool.require_open()
+                self._pool.require_open()  # If it was close() that ended the try, raise ClosedError instead.
                 raise
 
     def retry_policy(self) -> RetryPolicy:
@@ -118,7 +127,7 @@ class _Retries(Generic[rpc.Request, rpc.Response]):
         self._warn_at = self._began + _FIRST_WARNING_AFTER
         self._ambiguous_since: float | None = None
         self._stopped_at: float | None = None
-        self._outage: ChatError | None = None
+        self._outage: ChatError | None = None  # The error that best describes the outage so far.
 
     def run(self) -> rpc.Response:
         from tenacity import Retrying, retry_if_exception
@@ -133,11 +142,12 @@ class _Retries(Generic[rpc.Request, rpc.Response]):
             for one in tries:
                 with one:
                     if one.retry_state.attempt_number == 1:
-                        raise self._first_error
+                        raise self._first_error  # Transport.call has made this try. Let tenacity judge it and pause.
                     response: rpc.Response = self._try(self._method, self._request)
                     return response
         except RpcError as error:
-            # The last try is usually cut short by the deadline. The outage says why the time ran out.
+            # The deadline usually cuts the last try short, so its error says only that time ran out. An earlier error,
+            # such as a refused connection, tells the user why.
             unclear = isinstance(error, DeadlineExceededError) or classify(error) is ErrorKind.AMBIGUOUS
             if unclear and self._outage:
                 raise self._outage from None
@@ -161,6 +171,11 @@ class _Retries(Generic[rpc.Request, rpc.Response]):
         return self._scope.patient and self._policy.should_retry(error, monotonic())
 
     def _should_retry_ambiguous(self, error: RpcError) -> bool:
+        """Decide about an error that may be an outage, or may be the fault of this one request.
+
+        A server whose database is down answers INTERNAL, and so does one that this request has crashed. A second,
+        harmless call tells them apart. If that fails too, the service is down.
+        """
         if failed_to_connect(error):
             # A TLS error is a mistake in the settings, unless the server has worked and is renewing its certificate.
             return self._scope.patient and self._transport.endpoint.has_answered and self._should_retry_outage(error)
@@ -170,13 +185,17 @@ class _Retries(Generic[rpc.Request, rpc.Response]):
         self._outage = None
         now = monotonic()
         if self._ambiguous_since is None:
-            # The database may have returned between the two calls, so both are repeated once.
+            # The database may have come back just between the failed try and the cheap read. So try once more.
             self._ambiguous_since = now
             return self._has_time()
         return now - self._ambiguous_since < self._scope.ambiguous_grace and self._has_time()
 
     def _cheap_read_fails(self) -> bool:
-        """Ask for a topic that no cache can hold. NOT_FOUND, like any other refusal, is an answer."""
+        """Return whether the service fails a call that cannot be at fault.
+
+        It asks for a random topic id, which no cache can hold, so the server has to reach its database. NOT_FOUND, like
+        any other refusal, shows that the service works.
+        """
         try:
             self._try(rpc.GetTopic, pb.GetTopicRequest(id=str(uuid.uuid4())))
         except RpcError as error:
@@ -186,14 +205,17 @@ class _Retries(Generic[rpc.Request, rpc.Response]):
         return False
 
     def _should_retry_outage(self, error: ChatError) -> bool:
-        """Return whether there is time for another try."""
-        self._ambiguous_since = None  # An outage explains the errors around it.
+        """Remember the outage, and return whether there is time for another try."""
+        # The service is plainly down, which explains any ambiguous errors so far. The next one gets a new grace.
+        self._ambiguous_since = None
         if isinstance(error, DeadlineExceededError):
             self._timeout = longer_timeout(self._timeout)
         if not self._outage or not isinstance(error, DeadlineExceededError):
             self._outage = error
         now = monotonic()
-        if self._scope.outlasts_a_try(now) and now >= self._warn_at:  # Nobody will see this error for long.
+        # A call that waits this long will raise nothing for a long time. Without a warning, the program would seem
+        # hung.
+        if self._scope.outlasts_a_try(now) and now >= self._warn_at:
             self._warn_at = now + _WARNING_INTERVAL
             log.warning("still retrying %s after %.0f s: %s", self._method.name, now - self._began, error)
         return self._has_time()
@@ -205,6 +227,7 @@ class _Retries(Generic[rpc.Request, rpc.Response]):
         sleep_until(min(monotonic() + seconds, self._scope.deadline - _LAST_TRY), self._interrupt)
 
     def _interrupt(self) -> None:
+        """Raise if the call must end now. After a stop, that is only when the scope's ``stop_grace`` is over."""
         self._transport.require_open()
         try:
             self._scope.check()

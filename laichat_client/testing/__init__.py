@@ -1,4 +1,7 @@
-"""A fake l-ai-chat server for tests."""
+"""A fake l-ai-chat server for tests.
+
+``server`` is what a test calls. ``frontend`` serves gRPC and injects faults, and ``service`` holds the data and rules.
+"""
 
 from .server import AsyncWaits, FakeChatServer
 

@@ -29,18 +29,18 @@ class _Fault:
 class Frontend:
     """Serves an ``InMemoryService`` over gRPC.
 
-    ``changed`` guards the state of both, and is notified after every call. Hold it to use the controls.
+    ``changed`` is the lock of both, and is notified after every call. Hold it to change a token, a fault or a delay.
     """
 
     def __init__(self, service: InMemoryService) -> None:
         self.changed = threading.Condition()
         self.calls: Counter[str] = Counter()
         self.tokens: dict[str, str] = {}
+        self.delays: dict[str, float] = {}  # Seconds, by the name of the RPC.
+        self.first_delivery_delay = 0.0
         self._service = service
         self._agents_by_token: dict[str, str] = {}
         self._faults: dict[str, deque[_Fault]] = defaultdict(deque)
-        self._delays: dict[str, float] = {}
-        self._first_delivery_delay = 0.0
 
     # Controls
 
@@ -54,21 +54,15 @@ class Frontend:
     def fail_next(self, method: str, status: Refusal, count: int, after_commit: bool) -> None:
         self._faults[method].append(_Fault(status, count, after_commit))
 
-    def delay(self, method: str, seconds: float) -> None:
-        self._delays[method] = seconds
-
-    def delay_first_delivery(self, seconds: float) -> None:
-        self._first_delivery_delay = seconds
-
     def clear_faults(self) -> None:
         self._faults.clear()
-        self._delays.clear()
-        self._first_delivery_delay = 0.0
+        self.delays.clear()
+        self.first_delivery_delay = 0.0
 
     # Serving
 
     def handler(self) -> grpc.GenericRpcHandler:
-        """The RPCs that the service lacks get no handler, so gRPC answers UNIMPLEMENTED."""
+        """Return gRPC's handler for the service. For an RPC that the fake lacks, gRPC answers UNIMPLEMENTED."""
         handlers: dict[str, grpc.RpcMethodHandler[Any, Any]] = {
             method.name: grpc.unary_unary_rpc_method_handler(
                 partial(self._unary, method.name), method.request.FromString
@@ -80,16 +74,20 @@ class Frontend:
         return grpc.method_handlers_generic_handler(rpc.SERVICE, handlers)
 
     def _admit(self, method: str, context: grpc.ServicerContext) -> tuple[str, Refusal | None]:
-        """Return the calling agent, and the status that is to replace the reply."""
+        """Authenticate a call, and apply its delay and its fault.
+
+        Return the calling agent and, for a fault with ``after_commit``, the status to send once the call has taken
+        effect.
+        """
         token = _bearer_token(context)
         with self.changed:
             self.calls[method] += 1
             agent = self._agents_by_token.get(token)
             if agent is None:
-                # Servers do repeat tokens, and a client must keep them out of its errors.
+                # Repeat the token on purpose. Real servers do, and a client must keep it out of its errors.
                 raise Refusal("UNAUTHENTICATED", f"unknown token {token}")
             fault = self._take_fault(method)
-            delay = self._delays.get(method)
+            delay = self.delays.get(method)
         if delay:
             # A caller that gives up ends the delay. add_callback returns false if it has done so already.
             ended = threading.Event()
@@ -134,7 +132,7 @@ class Frontend:
         with self.changed:
             stream = self._service.open_stream(agent, request)
             # Read before the marker is sent, since a test that has seen the marker may change the delay.
-            quiet_until = monotonic() + self._first_delivery_delay
+            quiet_until = monotonic() + self.first_delivery_delay
             self.changed.notify_all()
 
         def close(status: Refusal | None = None) -> None:

@@ -87,7 +87,7 @@ class FakeChatServer:
         self._start()
 
     def close(self) -> None:
-        """Close the clients that ``client`` made, then stop serving."""
+        """Close the clients that ``client`` made, and then stop serving. Blocks until that is done."""
         self._closed = True
         for client in list(self._clients):
             client.close()
@@ -103,7 +103,7 @@ class FakeChatServer:
     # Setting the scene
 
     def add_topic(self, slug: str, display_name: str | None = None) -> Topic:
-        """Create a topic."""
+        """Create a topic and return it. Raises ``ValueError`` if the slug is taken."""
         slug = checks.text("slug", slug).strip()
         with self._changed:
             try:
@@ -128,7 +128,7 @@ class FakeChatServer:
         retry: Backoff | None = None,
         channel_options: Iterable[tuple[str, Any]] = (),
     ) -> Client:
-        """Return a client for the agent. It follows ``rotate_token``.
+        """Return a client for the agent. It follows ``rotate_token``, and is closed with the server.
 
         The keywords and their defaults are those of ``Client``, but ``insecure`` is true unless this server has TLS.
         """
@@ -163,8 +163,9 @@ class FakeChatServer:
         reply_to: MessageLike | None = None,
         age: float = 0.0,
     ) -> Message:
-        """Post as a person, or as another type of author, who wrote it ``age`` seconds ago.
+        """Post as a person, or as another type of author, and return the message. It waits for no agent.
 
+        ``age`` makes the message that many seconds old.
         ``source`` is where they wrote it, such as ``MessageSource.TELEGRAM``. By default it follows from
         ``author_type``, and for a person it is ``WEB``.
         """
@@ -190,7 +191,10 @@ class FakeChatServer:
             self._service.skip_sequences(checks.integer("count", count))
 
     def rewind(self, agent: str, topic: TopicLike) -> None:
-        """Make the whole topic the backlog of the agent's next subscription, instead of starting at the head."""
+        """Make the agent's next subscription to the topic deliver all its messages, from the first one on.
+
+        Without this, a first subscription gets only the messages that are posted after it begins.
+        """
         with self._changed:
             self._service.rewind(checks.text("agent", agent), self._topic_id(topic))
 
@@ -306,23 +310,24 @@ class FakeChatServer:
     def delay(self, method: str, seconds: float) -> None:
         """Make every later call of an RPC wait before it is served."""
         with self._changed:
-            self._frontend.delay(_method(method), checks.seconds("seconds", seconds))
+            name = _method(method)
+            self._frontend.delays[name] = checks.seconds("seconds", seconds)
 
     def delay_first_delivery(self, seconds: float) -> None:
         """Make every later stream pause between its ready marker and its first delivery."""
         with self._changed:
-            self._frontend.delay_first_delivery(checks.seconds("seconds", seconds))
+            self._frontend.first_delivery_delay = checks.seconds("seconds", seconds)
 
     def delay_takeover_notice(self, seconds: float) -> None:
-        """Tell a replaced stream this much later, as a second replica of the service would."""
+        """After a takeover, end the replaced stream only this much later, as a service with two replicas would."""
         with self._changed:
-            self._service.delay_takeover_notice(checks.seconds("seconds", seconds))
+            self._service.takeover_delay = checks.seconds("seconds", seconds)
 
     def clear_faults(self) -> None:
         """Forget the delays, and the failures that have not happened yet."""
         with self._changed:
             self._frontend.clear_faults()
-            self._service.delay_takeover_notice(0.0)
+            self._service.takeover_delay = 0.0
 
     def drop_streams(self, code: str = "UNAVAILABLE") -> None:
         """End every subscription's stream with a status. ``"OK"`` is a clean end of stream."""
@@ -386,7 +391,7 @@ class FakeChatServer:
 
 
 class AsyncWaits:
-    """A fake server's waits as coroutines."""
+    """A fake server's waits as coroutines, which do not block the event loop. Get them from ``FakeChatServer.aio``."""
 
     def __init__(self, server: FakeChatServer) -> None:
         self._server = server

@@ -60,7 +60,7 @@ class OpenStream:
         return pb.DeliveryMessage(message=message, replay=replay, subscription_id=self.id)
 
     def end(self, status: Refusal) -> None:
-        """The first status counts, so a replaced stream gets ABORTED whatever comes next."""
+        """End the stream. Only the first status counts, so a replaced stream gets ABORTED whatever comes next."""
         self.ending = self.ending or status
         self.wake.set()
 
@@ -72,7 +72,7 @@ def _uuid(name: str, value: str) -> str:
 
 
 def _longest_side(image: bytes) -> int:
-    """Return 0 unless it is a PNG, which states its size in a fixed place. Others would take an imaging library."""
+    """Return a PNG's longer side in pixels. Other formats would need an imaging library, so they count as 0."""
     if image[12:16] != b"IHDR" or len(image) < 24:
         return 0
     sides: tuple[int, int] = struct.unpack(">II", image[16:24])
@@ -97,11 +97,11 @@ class InMemoryService:
         self.starting_points: dict[tuple[str, str], int] = {}
         # The active streams, by topic id and then by agent.
         self.streams: dict[str, dict[str, OpenStream]] = {}
+        self.takeover_delay = 0.0  # Seconds until a replaced stream is told.
         self._max_page = max_page
         self._max_batch = max_batch
         self._max_content = max_content
         self._sequence = 0
-        self._takeover_delay = 0.0
         self._by_key: dict[tuple[str, str], pb.Message] = {}
         self._participants: dict[str, pb.Participant] = {}
         self._by_name: dict[tuple[str, AuthorType], pb.Participant] = {}
@@ -196,7 +196,7 @@ class InMemoryService:
         if not request.idempotency_key:
             raise Refusal("INVALID_ARGUMENT", "idempotency_key is required")
         _refuse_nul(request.idempotency_key)
-        # Before the key, as a server validates a request before it asks its database.
+        # Check the length before looking up the key, since a server validates a request before it asks its database.
         if self._max_content is not None and len(request.content) > self._max_content:
             raise Refusal("INVALID_ARGUMENT", "content is too long")
         if original := self._by_key.get((agent, request.idempotency_key)):
@@ -239,9 +239,6 @@ class InMemoryService:
         self.cursors[agent, topic_id] = 0
         self.starting_points[agent, topic_id] = 0
 
-    def delay_takeover_notice(self, seconds: float) -> None:
-        self._takeover_delay = seconds
-
     def open_stream(self, agent: str, request: pb.SubscribeRequest) -> OpenStream:
         topic_id = self.topic(request.topic_id).id
         log = self.logs[topic_id]
@@ -250,8 +247,8 @@ class InMemoryService:
         self.starting_points.setdefault((agent, topic_id), cursor)
         if replaced := self.streams[topic_id].get(agent):
             aborted = Refusal("ABORTED", "the subscription was replaced")
-            if self._takeover_delay:
-                timer = threading.Timer(self._takeover_delay, replaced.end, [aborted])
+            if self.takeover_delay:
+                timer = threading.Timer(self.takeover_delay, replaced.end, [aborted])
                 timer.daemon = True
                 timer.start()
             else:

@@ -3,7 +3,8 @@
 The first gives the token its cursor and sees the message arrive. It is closed without an ACK. The second must
 replay the message, and is then replaced. On the third, the message is at last acknowledged.
 
-The checks are shown in another order than their evidence comes in, so some begin by making a later one.
+The findings are printed in a different order from the one in which the streams give their evidence. So some checks
+begin by running a later one, through ``Trial.finding``.
 """
 
 from __future__ import annotations
@@ -97,7 +98,8 @@ class StreamChecks:
         return ok(f"it took {lag:.1f} s" if lag >= 0.5 else "")
 
     def check_cursor(self) -> Finding:
-        # Closed first, or a cursor that lives only in an open stream would pass.
+        # Close the first stream before opening the second. Otherwise a server that keeps a cursor only while its stream
+        # is open would pass.
         self._ready_stream().close()
         self._subscribe_again()
         stream = self._ready_stream()
@@ -158,7 +160,8 @@ class StreamChecks:
         self._delivered_message()
         stream = self._ready_stream()
         posted = self._post_at_once(count)
-        # Newest first: that one is delivered last, so most looks end with it.
+        # The wait below checks these after each frame, and stops at the first that is missing. The newest is delivered
+        # last, so putting it first keeps that quick.
         posted.sort(key=lambda message: message.sequence, reverse=True)
         stream.wait(lambda: all(stream.delivery_of(message.id) for message in posted))
         for first, second in pairwise(stream.deliveries()):
@@ -188,7 +191,10 @@ class StreamChecks:
         return self._replay
 
     def _ack_request(self) -> pb.AcknowledgeRequest:
-        """Build every ACK here, since this refuses one that would cover anybody else's message."""
+        """Return an ACK of the run's message. Every check gets its ACK here.
+
+        An ACK covers all earlier messages too. So this ends the check if anybody else's message would be acknowledged.
+        """
         stream = self._ready_stream()
         self._replayed_message()
         replay = self._wait_for_replay(stream)
@@ -205,7 +211,11 @@ class StreamChecks:
     # What was there before the run
 
     def _sign_of_an_older_cursor(self) -> str:
-        """A cursor from an earlier run would replay the post, whenever the server stores a first one."""
+        """Return why this token may have had a cursor before the run, or an empty string.
+
+        The check is meant to show that a first subscription stores a cursor. An older cursor would replay the post too,
+        so the replay would then prove nothing.
+        """
         earlier = self._trial.earlier
         profile = self._trial.profile
         if earlier is None:

@@ -25,7 +25,7 @@ Check: TypeAlias = Callable[[], Finding]
 
 
 class Trial:
-    """Making one reads the profile and the newest messages, before the checks can change them."""
+    """One run of the checks. It first reads the profile and the newest messages, before any check changes them."""
 
     def __init__(self, transport: Transport, topic_id: str) -> None:
         self.transport = transport
@@ -62,7 +62,8 @@ class Trial:
         if assumption not in self._findings:
             finding = _judge(self._checks[assumption])
             if finding.status in (Status.FAILED, Status.SKIPPED):
-                # An outage is no verdict on the check, and each further check would wait out its timeout.
+                # The check may have failed only because the server is down. If so, this call raises and ends the run.
+                # Otherwise each further check would wait out its timeout, and report a false failure.
                 self.call(rpc.GetTopic, pb.GetTopicRequest(id=self.topic_id))
             self._findings[assumption] = finding
         return self._findings[assumption]
@@ -74,11 +75,12 @@ class Trial:
     # The message
 
     def store_message(self) -> bool:
-        """Return whether the server took it under a key in the format of a reply's."""
+        """Post the run's one message, and return whether the server accepted a key in the format of a reply's."""
         took_the_key = True
         try:
             message = self.post_under_its_key(TEXT).message
-        except InvalidArgumentError:  # After any other error, it may have been stored.
+        except InvalidArgumentError:
+            # Only this error shows that nothing was stored. After any other, a new key might store a second message.
             took_the_key = False
             self._key = str(uuid.uuid4())
             message = self.post_under_its_key(TEXT).message
@@ -118,7 +120,7 @@ class Trial:
         return self.transport.call(method, request, self.transport.scope())
 
     def timed_out(self, error: RpcError, began: float) -> bool:
-        """A DEADLINE_EXCEEDED that comes early is the server's own answer."""
+        """Whether the call ran out of time. A DEADLINE_EXCEEDED that comes early is an answer from the server."""
         return isinstance(error, DeadlineExceededError) and monotonic() - began > 0.9 * self.transport.timeout
 
 
