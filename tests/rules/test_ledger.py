@@ -93,6 +93,29 @@ def test_an_ack_follows_the_order_of_delivery():
     assert [ledger.mark(sequence) or ledger.due for sequence in (104, 100, 111)] == [0, 104, 111]
 
 
+def test_the_number_lines_at_the_head_of_the_ledger_are_true():
+    def read(names):
+        return [getattr(ledger, name) for name in names.split()]
+
+    ledger = delivered(30, 40, 50, 60, 70, 80, 90, marked=[30, 40, 50, 60, 80])
+    assert read("stream_first server_cursor stored last_handed_out") == [30, 0, 29, 90]
+    ledger.confirm(40)
+    assert read("server_cursor stored repeatable ackable due marked_up_to") == [40, 40, 40, 60, 60, 60]
+    ledger.end()
+    assert read("server_cursor stored unconfirmed_ack marked_up_to") == [40, 40, 60, 60]
+    assert list(ledger.awaiting_replay) == [70, 90]
+
+    ledger = delivered(position=30)
+    for sequence in (40, 50, 60, 70, 80):
+        ledger.hand_out(sequence, f"old {sequence}", 0.0)
+    for sequence in (40, 50, 60, 70):
+        ledger.mark(sequence)
+    ledger.end_backfill(90)
+    assert receive(ledger, 20, 30, 40, 50) == []
+    assert read("stream_first position ceiling due ackable marked_up_to") == [20, 30, 50, 50, 70, 70]
+    assert read("last_handed_out seam") == [80, 90]
+
+
 def test_no_ack_passes_a_delivery_that_came_out_of_order():
     ledger = delivered(100, 104, 102, 111, marked=[100, 104, 111])
     assert ledger.due < 102

@@ -58,7 +58,7 @@ def test_the_function_is_called_once_for_each_topic_on_the_callers_thread(servic
     assert service.calls("Subscribe") == 2
 
 
-def test_a_restore_keeps_the_unfinished_first_messages_that_survived_it(service, client, quick_discovery):
+def test_a_restore_keeps_the_unmarked_first_messages_that_survived_it(service, client, quick_discovery):
     sub = client.subscribe_many(ALL_TOPICS, reconnect=QUICK)
     dev, said = new_topic(service, 5)
     first = take(sub, 5)

@@ -450,7 +450,7 @@ class World:
 
     def take(self):
         delivery = self.feed.take()
-        self.require(delivery, "a finished message was left at the front of the queue")
+        self.require(delivery, "a marked message was left at the front of the queue")
         message = Message(delivery.message.sequence, delivery.message.id)
         generation = delivery._origin.generation
         if generation != self.handed_in:

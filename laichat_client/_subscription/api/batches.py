@@ -1,4 +1,4 @@
-"""Gathering deliveries into lists."""
+"""Gather deliveries into lists, for ``Subscription.batches``."""
 
 from __future__ import annotations
 
@@ -18,7 +18,9 @@ def batches(driver: Driver, size: int, max_wait: float) -> Iterator[list[Deliver
         try:
             if not _gather(driver, batch, size, max_wait):
                 return
-        except BaseException:  # After Ctrl-C or an alarm, the application may go on reading.
+        except BaseException:
+            # The application may catch Ctrl-C or an alarm, and go on reading. These deliveries have left the queue and
+            # would never be marked, so put them back.
             driver.inbox.put_back([(origin_of(delivery), delivery) for delivery in batch])
             raise
         yield batch
@@ -32,16 +34,19 @@ def _gather(driver: Driver, batch: list[Delivery], size: int, max_wait: float) -
     room = driver.options.max_queued_bytes
     while driver.handle_halt():
         with driver.lock:
-            if ended_generations != inbox.ended_generations:  # Their deliveries will come again.
+            if ended_generations != inbox.ended_generations:
+                # A generation has ended, and its messages will come again. Drop them, or the batch could hold one
+                # twice.
                 ended_generations = inbox.ended_generations
                 batch[:] = filter(is_current, batch)
                 room = driver.options.max_queued_bytes - sum(map(size_of, batch))
             try:
                 room = _fill(inbox, batch, size, room)
-            except RpcError as error:
+            except RpcError as error:  # The frame is garbled.
                 driver.fail(error)
             if batch and not inbox.halted:
-                # The deadline outlives a stream, or streams that end sooner would never yield a batch.
+                # The wait counts from the first delivery, even if that was dropped since. If it began again with each
+                # stream, streams that end within `max_wait` would never yield a batch.
                 deadline = min(deadline, monotonic() + max_wait)
                 if len(batch) == size or room <= 0 or monotonic() >= deadline:
                     return True

@@ -24,6 +24,7 @@ from ..rules.feed import Origin
 T = TypeVar("T")
 Target = TypeVar("Target", bound=ParticipantLike)
 
+# After one of these errors, the step of the failed post may be used again for another text. See `Delivery._claim`.
 _NOTHING_WAS_STORED = (
     TypeError,
     ValueError,
@@ -37,8 +38,9 @@ _NOTHING_WAS_STORED = (
 class Delivery:
     """One delivery of a message. Pass it to ``mark_processed`` when the work on it is done.
 
-    Its calls block, and any thread may make them. In an agent's handler they wait out an outage of
-    the chat service, and raise ``ClosedError`` if the agent stops meanwhile.
+    Any thread may use it. Its properties make no call, and its methods block. In an agent's handler, all but
+    ``progress`` wait out an outage of the chat service, and raise ``ClosedError`` if the agent stops meanwhile. In an
+    ``async def`` handler they raise ``RuntimeError``, so use ``aio`` there.
     """
 
     __slots__ = ("_attempt", "_message", "_notes", "_origin", "_replay", "_sequence", "_size", "_steps")
@@ -49,9 +51,11 @@ class Delivery:
         self._origin = origin
         self._sequence = sequence
         self._size = size
-        self._attempt: Attempt | None = None  # Kept here, since threads that a handler starts inherit no context.
-        self._steps: dict[str, object] = {}
-        self._notes = 0
+        # The run of a handler that this delivery was made for, if any. A context variable would not do, since the
+        # threads that a handler starts do not inherit it.
+        self._attempt: Attempt | None = None
+        self._steps: dict[str, object] = {}  # What has been posted under each step.
+        self._notes = 0  # How often `progress` was called. A note's number goes into its idempotency key.
 
     @property
     def message(self) -> Message:
@@ -196,7 +200,8 @@ class Delivery:
     def _progress(self, text: str, cancellation: Interrupt | None = None) -> None:
         text = checks.repaired_text("text", text)
         self._notes += 1
-        # A note has no part in the attempt's scope, so a stop that finds it in flight does not void the attempt.
+        # A stop that interrupts one of the attempt's calls voids the attempt, and the message is handled again. A note
+        # is not worth that, so it is posted outside the attempt's scope.
         if self._attempt is None or not self._attempt.is_void:
             notes.post(self._service, self._message, text, self._default_step, self._notes, cancellation)
 
@@ -233,18 +238,22 @@ class Delivery:
         return dict(zip(texts, answers, strict=True))
 
     def _refuse_to_block(self, name: str) -> None:
+        """Raise if an async handler has called the blocking form of a method."""
         if self._attempt and self._attempt.agent.is_on_handlers_loop():
             raise RuntimeError(f"d.{name}() would block every async handler; use `await d.aio.{name}(...)`")
 
     @contextlib.contextmanager
     def _claim(self, posts: Mapping[str, object], conflict: str) -> Iterator[None]:
-        """Refuse a second text for a step, which the server would drop."""
+        """Reserve steps for these posts, and raise ``ValueError`` if one was used for another text.
+
+        The step goes into the idempotency key. So the server would take a second text for a repeat, and drop it.
+        """
         free = posts.keys() - self._steps.keys()
         try:
             if any(self._steps.setdefault(step, post) != post for step, post in posts.items()):
                 raise ValueError(f"this delivery already has {conflict}")
             yield
-        except _NOTHING_WAS_STORED:  # After any other error the steps stay taken.
+        except _NOTHING_WAS_STORED:  # After any other error the post may have been stored, so its step stays taken.
             for step in free:
                 self._steps.pop(step, None)
             raise
@@ -298,6 +307,7 @@ class AsyncCalls:
 
 
 async def _run(call: Callable[..., T], *args: object) -> T:
+    """Run a blocking call on a thread of its own. If the coroutine is cancelled, the call's next wait ends it."""
     cancelled = threading.Event()
 
     def cancellation() -> None:
@@ -310,7 +320,7 @@ async def _run(call: Callable[..., T], *args: object) -> T:
         cancelled.set()
 
 
-# The rest of this package reads a delivery through these, so that users see no such attributes.
+# The rest of this package reaches into a delivery through these functions. As attributes, users would see them too.
 
 
 origin_of: Callable[[Delivery], Origin] = attrgetter("_origin")

@@ -1,4 +1,13 @@
-"""Reading topics up to their heads, and telling a drained topic from a slow or broken connection."""
+"""Read topics up to their heads, for ``Subscription.drain``.
+
+The hard part is knowing when to stop. The server does not say where the cursor is. If a stream brings nothing, the
+cursor may be at the head already, or the connection may be slow or broken. So a topic is drained when:
+
+- its messages up to the head have been handed out, or
+- its stream has been quiet for ``idle`` seconds, and a probe has found it alive after that.
+
+If neither can be established in time, ``drain`` raises.
+"""
 
 from __future__ import annotations
 
@@ -27,13 +36,13 @@ class _Goal:
     head: int
     began_at: float
     taken_at: float
-    """When the application last came back for more."""
+    """When the application last came back for more, after taking from any topic."""
     connected_at: float
-    """The same, or when the topic was last seen connected, if that is later."""
+    """That time, or when the topic was last seen connected, whichever is later."""
 
 
 def drain(driver: Driver, idle: float) -> Iterator[Delivery]:
-    """Note the heads now, and return an iterator up to them."""
+    """Look up the heads now, and return an iterator over the deliveries up to them."""
     feeds = driver.feeds.copy()
 
     def find_head(feed: Feed) -> int:
@@ -48,7 +57,8 @@ def drain(driver: Driver, idle: float) -> Iterator[Delivery]:
 
 
 def _deliveries(driver: Driver, heads: dict[Feed, int], idle: float) -> Iterator[Delivery]:
-    now = monotonic()  # The limits count from the first step of the loop, which may come long after the call.
+    # Count the time limits from the loop's first step. That may come long after the call of `drain`.
+    now = monotonic()
     goals = [_Goal(feed, head, began_at=now, taken_at=now, connected_at=now) for feed, head in heads.items()]
     while driver.handle_halt():
         with driver.lock:
@@ -66,7 +76,8 @@ def _deliveries(driver: Driver, heads: dict[Feed, int], idle: float) -> Iterator
         if ready:
             yield from _take_rounds(driver, ready)
             now = monotonic()
-            for goal in goals:  # The time that the application took is not the server's delay.
+            # Start the time limits again. The application's own work must not count as the server's delay.
+            for goal in goals:
                 goal.taken_at = now
                 goal.connected_at = now
 
@@ -77,7 +88,7 @@ def _take_rounds(driver: Driver, ready: list[_Goal]) -> Iterator[Delivery]:
         with driver.lock:
             try:
                 delivery = driver.inbox.take_from(goal.feed, goal.head)
-            except RpcError as error:
+            except RpcError as error:  # The frame is garbled.
                 driver.fail(error)
                 return
         if delivery:
@@ -86,7 +97,7 @@ def _take_rounds(driver: Driver, ready: list[_Goal]) -> Iterator[Delivery]:
             return
 
 
-# These two loops have functions of their own, since Ctrl-C in a loop inside a `with` can keep its lock.
+# Ctrl-C in a loop inside `with lock` can keep the lock (see `_process.signals`). So these two loops are functions.
 
 
 def _unreached(driver: Driver, goals: list[_Goal], idle: float) -> list[_Goal]:
@@ -98,7 +109,7 @@ def _with_frames(goals: list[_Goal]) -> list[_Goal]:
 
 
 def _is_drained(driver: Driver, goal: _Goal, idle: float) -> bool:
-    """Ask for a probe if only that can tell, and raise if the answer takes too long. The lock must be held."""
+    """Whether the topic is drained. Raise if it has taken too long to tell. The lock must be held."""
     feed = goal.feed
     if feed.frames:
         return peek(feed.frames[0]).sequence > goal.head
@@ -109,8 +120,8 @@ def _is_drained(driver: Driver, goal: _Goal, idle: float) -> bool:
     machine = feed.machine
     if machine.delivering and feed.connected:
         goal.connected_at = now
-    # Once a backlog has begun, the head is sure to follow, however slow the link. Otherwise the
-    # cursor may be at the head already, and only a quiet stream that passes a probe can tell.
+    # The queue is empty, short of the head. If a backlog has begun, the rest is sure to follow, however slow the link.
+    # If not, the cursor may be at the head already. Wait for `idle` quiet seconds, and then for a probe.
     quiet_at = max(feed.frame_at, machine.quiet_since, goal.began_at) + idle
     if machine.delivering and now >= quiet_at and not _backlog_began(goal):
         if feed.connected and machine.probes.alive_at >= quiet_at:
@@ -118,7 +129,8 @@ def _is_drained(driver: Driver, goal: _Goal, idle: float) -> bool:
         driver.queue_trigger([feed], Trigger.PROBE_NOW)
 
     timeout = driver.transport.timeout
-    # The second limit is for streams that keep failing before they have been quiet for long enough.
+    # Give up if the topic has been disconnected for the timeout. The second limit is for streams that keep connecting,
+    # but fail before they have been quiet for long enough.
     if now > min(goal.connected_at + timeout, goal.taken_at + 2 * (idle + timeout)):
         cause = machine.last_error or "it stalled"
         raise UnavailableError(f"cannot tell whether {feed.topic.slug!r} is drained: {cause}")
@@ -126,10 +138,12 @@ def _is_drained(driver: Driver, goal: _Goal, idle: float) -> bool:
 
 
 def _read_up_to(feed: Feed) -> int:
+    """Return the sequence up to which the topic has nothing more to hand out."""
     ledger = feed.ledger
     if ledger.position is not None:
         return max(ledger.last_handed_out, ledger.position)
-    if ledger.stream_first:  # The cursor counts only once this stream has shown it, since a restore moves it back.
+    if ledger.stream_first:
+        # Rely on the cursor only once this stream has shown where it is. A restore may have moved it back.
         return max(ledger.last_handed_out, ledger.stored)
     return ledger.last_handed_out
 

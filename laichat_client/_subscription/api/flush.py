@@ -1,4 +1,8 @@
-"""Waiting until the server has stored the marks."""
+"""Wait until the server has stored the marks, for ``flush`` and ``close``.
+
+The calling thread sends nothing. It fixes a goal for each topic, asks the machine to hurry, and waits. Marks that are
+made after that do not move the goal.
+"""
 
 from __future__ import annotations
 
@@ -11,11 +15,14 @@ from ..rules.events import Trigger
 from ..rules.feed import Feed
 from ..threads.driver import Driver
 
-_CHECK_INTERVAL = 0.05  # A frame can end the wait too, and frames notify only the consumers.
+# In seconds. A frame's arrival can settle a flush too, and most frames do not notify `Driver.changed`. So poll as well.
+_CHECK_INTERVAL = 0.05
 
 
 @dataclass(frozen=True)
 class _Goal:
+    """How far one topic was marked when the flush began, and in which generation."""
+
     feed: Feed
     generation: int | None
     sequence: int
@@ -24,17 +31,15 @@ class _Goal:
         return self.feed.is_stored(self.sequence)
 
     def is_hopeless(self) -> bool:
-        """Whether waiting cannot help, because the marks were lost with their generation."""
+        """Whether waiting cannot help. Ask ``is_reached`` first: it skips the queued frames that are marked."""
         ledger = self.feed.ledger
-        if (
-            ledger.remembered_marks
-        ):  # A replay can still store remembered marks, unless an unfinished message is in the way.
+        if ledger.remembered_marks:
+            # A later stream can still acknowledge these marks as it replays their messages. But a frame that stays
+            # queued is unmarked, and no ACK can pass it until the application has taken it.
             return self.feed.ended or (bool(self.feed.frames) and ledger.ackable < self.sequence)
-        return (
-            ledger.current_generation is None
-            or ledger.current_generation != self.generation
-            or ledger.ackable < self.sequence
-        )
+        # Marks that are not remembered are lost when their generation ends.
+        generation_ended = ledger.current_generation is None or ledger.current_generation != self.generation
+        return generation_ended or ledger.ackable < self.sequence
 
 
 class Flush:
@@ -70,6 +75,7 @@ class Flush:
         return failures
 
     def _failure(self, goal: _Goal) -> ChatError:
+        """Return the error that says why the goal was not reached."""
         feed = goal.feed
         subject = f"sequence {goal.sequence} of {feed.topic.slug!r}"
         if not goal.is_hopeless():
@@ -78,7 +84,8 @@ class Flush:
         if not feed.ended:
             return UnavailableError(f"the stream ended before the server confirmed {subject}, which may be replayed")
         ending = self._driver.ending
-        # The topic's own failure comes first, since a takeover can follow a stop, or another topic's failure.
+        # Prefer the topic's own failure. `ending` has only the first event, and a takeover of this topic can come after
+        # a stop, or after another topic's failure.
         failure = feed.machine.failure or (ending.failure if ending else None)
         if isinstance(failure, ChatError):
             return copy.copy(failure)

@@ -1,8 +1,8 @@
 """All that an agent sees of its subscription, and the flow control between the two.
 
-An agent takes deliveries as fast as they come, and marks them much later. So the inbox's bounds do
-not limit its memory. Instead, a topic is *held* while the agent has enough of its work: its frames
-stay in the inbox until a mark makes room, or until its stream ends.
+An agent takes deliveries as fast as they come, and marks them much later. So the inbox's bounds do not limit its
+memory. Instead, a topic is *throttled* while the agent has enough of its work. Its frames then stay in the inbox until
+a mark makes room, or until its generation ends.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ from .lifecycle import close_all, open_driver
 
 MAX_UNMARKED = 5000
 """The most unmarked deliveries of one topic that an agent is given."""
-# Threads that take one lock for each message end up passing the GIL back and forth for each.
+# `take` returns many deliveries at once. Threads that take one lock for each message pass the GIL back and forth.
 _MOST_AT_ONCE = 100
 _OVERHEAD = 1000  # Bytes of Python objects for each delivery. They outweigh a small message.
 
@@ -38,12 +38,12 @@ class _Load:
     size: int = 0
     """Their sum."""
     earlier_size: int = 0
-    """The bytes of earlier generations, which the agent keeps until their replays come."""
+    """The bytes of ended generations. The agent keeps those messages until their replays take their place."""
     throttled: bool = False
     throttled_at: float | None = None
-    """When flow control first held back the present backlog. ``None`` once that backlog has been taken."""
+    """When the topic was first throttled for the present backlog. ``None`` once that backlog has been taken."""
     unthrottled_at: float = 0.0
-    """When it last let go."""
+    """When the throttle was last lifted."""
 
 
 class Intake:
@@ -66,14 +66,14 @@ class Intake:
     def take(self) -> list[tuple[Delivery, float]]:
         """Block for the next deliveries, and return each with the time at which it arrived.
 
-        That time is on the monotonic clock, and leaves out the wait that flow control has caused. The list
-        is empty after a stop, and a terminal failure that came before any stop is raised. It may run the
-        application's ``after=`` function.
+        That time is on the monotonic clock, and is moved back by as long as throttling kept the message waiting. After
+        a stop the list is empty. A terminal failure that came before any stop is raised. This may run the application's
+        ``after=`` function.
         """
         driver = self._driver
         while first := driver.get(None):
             with driver.lock:
-                # Its stream may just have ended, or a late mark may have finished it.
+                # The lock was free for a moment. The delivery's stream may have ended, or a late mark may have come.
                 taken = [(first, self._admit(first))] if self.is_pending(first) else []
                 self._add_waiting(taken)
             if taken:
@@ -91,7 +91,8 @@ class Intake:
         sequence = delivery.message.sequence
         with self._driver.lock:
             counted = mark(delivery)
-            # After a restore, the sequence may belong to another message, which is still unmarked.
+            # Free the room only if the sequence is now marked. After a restore it may belong to another message, for
+            # which this mark does not count.
             if sequence not in feed.ledger.unmarked:
                 load = self._loads[feed]
                 size = load.sizes.pop(sequence, 0)
@@ -102,9 +103,10 @@ class Intake:
         return counted
 
     def reconnect(self, delivery: Delivery) -> None:
-        """End the delivery's stream, since the service no longer has its message.
+        """End the delivery's stream, because a restore has removed its message. Only the SDK's threads may call it.
 
-        A mark would not do: a restored database gives the sequence to a new message, which the ACK would skip.
+        Marking the message would not do. The restored database gives its sequence to a new message, and the ACK would
+        skip that one.
         """
         feed = origin_of(delivery).feed
         with self._driver.lock:
@@ -138,9 +140,10 @@ class Intake:
         return {feed.topic.id for feed in self._driver.feeds.copy() if feed.ledger.generation}
 
     def is_pending(self, delivery: Delivery) -> bool:
-        """Whether the delivery is unmarked, and its generation is live. It takes no lock."""
+        """Whether the delivery is unmarked, and its generation has not ended. It takes no lock."""
         ledger = origin_of(delivery).feed.ledger
-        # The generation comes last, or the next one's delivery of this sequence could pass for this one.
+        # Check the generation last. If a reconnect comes between the two checks, the new stream may have delivered this
+        # sequence again, and the old delivery would look pending.
         return delivery.message.sequence in ledger.unmarked and is_current(delivery)
 
     def generation(self, delivery: Delivery) -> int:
@@ -157,7 +160,7 @@ class Intake:
         )
 
     def _admit(self, delivery: Delivery) -> float:
-        """Count a delivery against the bounds, and return when it arrived."""
+        """Count a delivery against the bounds, throttle its topic if that is now full, and return when it arrived."""
         origin = origin_of(delivery)
         feed = origin.feed
         load = self._loads.get(feed)
@@ -171,6 +174,7 @@ class Intake:
         size = size_of(delivery) + _OVERHEAD
         load.sizes[delivery.message.sequence] = size
         load.size += size
+        # A replay takes the place of a message that the agent has kept, so it does not add to the total.
         replayed = min(size, load.earlier_size)
         load.earlier_size -= replayed
         self._total_size += size - replayed
@@ -187,7 +191,7 @@ class Intake:
             self._unthrottle(feed, load)
 
     def _is_full(self, load: _Load) -> bool:
-        """The topics share one budget, but each keeps an even share that no other can take."""
+        """Whether to throttle the topic. All share one budget, but each may always use an even share of it."""
         over_budget = self._total_size >= self._budget
         over_share = load.size * len(self._loads) >= self._budget
         return len(load.sizes) >= MAX_UNMARKED or (over_budget and over_share)
@@ -205,12 +209,13 @@ class Intake:
 
 
 def _arrival(load: _Load, delivery: Delivery) -> float:
-    """Return the present time, less the part of the message's life for which its topic was held."""
+    """Return the present time, less the time for which throttling has kept this message waiting."""
     now = monotonic()
     if load.throttled_at is None:
         return now
     posted_at = now - delivery.message.age
-    if posted_at > load.unthrottled_at:  # Messages come in order, so none that was held back is left.
+    if posted_at > load.unthrottled_at:
+        # This message never waited. Messages come in order, so none that did is left.
         load.throttled_at = None
         return now
     return now - (load.unthrottled_at - max(posted_at, load.throttled_at))

@@ -1,4 +1,8 @@
-"""Opening subscriptions, and closing them on request and at interpreter exit."""
+"""Open subscriptions, and close them on request and at the interpreter's exit.
+
+Closing has four steps: let no further mark count, flush, cancel the streams, and wait for the threads. The flush has to
+come before the cancelling, since the server accepts an ACK only while its stream is open.
+"""
 
 from __future__ import annotations
 
@@ -22,7 +26,7 @@ from .flush import Flush
 
 log = logging.getLogger("laichat_client.subscription")
 
-_FLUSH_AFTER_CTRL_C = 0.5
+_FLUSH_AFTER_CTRL_C = 0.5  # Seconds.
 
 
 def subscribe(
@@ -42,14 +46,17 @@ def open_driver(driver: Driver, topics: list[TopicLike] | AllTopics, timeout: fl
         found = service.list_topics(scope) if topics is ALL_TOPICS else service.find_topics(topics, scope)
         open_topics(driver, found, scope.deadline, follow_new=topics is ALL_TOPICS)
     except BaseException:
-        driver.begin_closing()  # close_all() skips a driver that has not started.
+        # `close_all` skips a driver that has not started its threads, so end it here as well.
+        driver.begin_closing()
         close_all([driver])
         raise
 
 
 def close_client(transport: Transport) -> None:
-    """Close a client's subscriptions, and then its transport, which their last ACKs need."""
-    transport.begin_closing()  # First, so that no further subscription can start.
+    """Close a client's subscriptions. Close its transport only after their flush, since the ACKs need it."""
+    # Refuse new subscriptions first, and list the running ones second. `opening.open_topics` does the reverse, so a
+    # subscription that is starting now is either refused or listed.
+    transport.begin_closing()
     drivers = [driver for driver in _running() if driver.transport is transport]
     close_all(drivers, after_flush=transport.close)
 
@@ -57,10 +64,15 @@ def close_client(transport: Transport) -> None:
 def close_all(
     drivers: Iterable[Driver], *, interrupted: bool = False, after_flush: Callable[[], None] | None = None
 ) -> None:
-    """Close subscriptions side by side, so that a dead server costs one timeout and not one each."""
+    """Close subscriptions side by side, so that a dead server costs one timeout and not one each.
+
+    :param interrupted: Give the flush only a moment. The same happens while a ``KeyboardInterrupt`` is being handled.
+    :param after_flush: Runs after the flush, and before the wait for the threads.
+    """
     running = set(_running())
     drivers = [driver for driver in drivers if driver in running]
-    # A second close, as from a signal handler during the first, waits too but does not warn again.
+    # A signal handler may close a subscription that is being closed already. That call waits too, but only the first
+    # one warns of unconfirmed marks.
     newly_closed = {driver for driver in drivers if not driver.closed}
     for driver in drivers:
         driver.begin_closing()
@@ -78,11 +90,13 @@ def close_all(
                 driver.threads.join()
                 fork.remove_stream_owner(driver)
 
+    # Under gevent, a signal handler can run on one of these very threads, which could not wait for itself.
     awaited = {thread for driver in drivers for thread in driver.threads.running.copy()}
     greenlets.run_blocking(flush_and_join, awaited)
 
 
 def _flush(drivers: Iterable[Driver], to_report: set[Driver], hurry: bool) -> None:
+    """Flush each driver. Closing must go on whatever happens, so log a failure instead of raising it."""
     began = monotonic()
     flushes = {driver: Flush(driver) for driver in drivers}
     for driver, flush in flushes.items():

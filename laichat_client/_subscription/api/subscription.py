@@ -1,4 +1,4 @@
-"""``Subscription`` and ``SubscriptionGroup``: argument checks and documentation over one driver."""
+"""``Subscription`` and ``SubscriptionGroup``. They check the arguments, and leave the work to one driver."""
 
 from __future__ import annotations
 
@@ -33,7 +33,8 @@ class _Deliveries:
     def get(self, timeout: float | None = None) -> Delivery | None:
         """Block for the next delivery, and return ``None`` if the timeout passes first.
 
-        Raises ``ClosedError`` after ``stop`` or ``close``, and a terminal failure at once.
+        Raises ``ClosedError`` after ``stop`` or ``close``. A terminal failure, such as a takeover, is raised at once,
+        even if messages are queued. An outage raises nothing: the subscription reconnects.
         """
         delivery: Delivery | None = self._driver.get(None if timeout is None else checks.seconds("timeout", timeout))
         if delivery is None and (ending := self._driver.ending):
@@ -41,27 +42,28 @@ class _Deliveries:
         return delivery
 
     def batches(self, size: int, max_wait: float = 1.0) -> Iterator[list[Delivery]]:
-        """Iterate over lists of deliveries, which are never empty and never hold a message twice.
+        """Iterate over lists of deliveries. A list is never empty, and never holds a message twice.
 
-        Each waits for its first delivery, and then until it has ``size`` of them or ``max_queued_bytes``,
-        or ``max_wait`` seconds have passed. It ends as iteration does.
+        It blocks for a list's first delivery. Then it waits up to ``max_wait`` seconds more, until the list has
+        ``size`` deliveries or ``max_queued_bytes``. It ends and raises as plain iteration does.
         """
         return batches(self._driver, checks.integer("size", size, least=1), checks.seconds("max_wait", max_wait))
 
     def drain(self, idle: float = 2.0) -> Iterator[Delivery]:
-        """Iterate up to the newest message there is now. Mark the deliveries as usual.
+        """Iterate up to the newest message that there is at this call. Mark the deliveries as usual.
 
-        If nothing is waiting, it ends when a working stream has been quiet for ``idle`` seconds. It raises
-        ``UnavailableError`` if the service is unreachable for the client's timeout.
+        If nothing is waiting, it ends once a working stream has been quiet for ``idle`` seconds. It raises
+        ``UnavailableError`` if the service is unreachable for the client's timeout. A stop or a terminal failure ends
+        it as it ends plain iteration.
         """
         return drain(self._driver, checks.seconds("idle", idle))
 
     def mark_processed(self, delivery: Delivery | Iterable[Delivery]) -> bool:
-        """Record that the work on a delivery, or on a list of them, is done. It does no I/O.
+        """Record that the work on a delivery, or on a list of them, is done. The ACK is sent in the background.
 
-        Any order works, and marking twice is harmless. It returns ``True`` if every mark counted, and
-        ``False`` if a message will be replayed: the subscription is closed, or the stream has ended and
-        marks are not remembered. Another subscription's delivery raises ``ValueError``, and nothing is marked.
+        Any order works, and marking twice is harmless. It returns ``True`` if every mark counted. It returns ``False``
+        if a message will be replayed: the subscription is closed, or the stream has ended and marks are not remembered.
+        Another subscription's delivery raises ``ValueError``, and nothing is marked.
         """
         driver = self._driver
         # One delivery is the usual case, and skips the checks of a list.
@@ -84,23 +86,26 @@ class _Deliveries:
         return deliveries
 
     def flush(self, timeout: float | None = None) -> None:
-        """Block until the server has confirmed all that can be acknowledged now. Not for signal handlers.
+        """Block until the server has confirmed the marks, as far as the oldest unmarked delivery.
 
-        Raises ``DeadlineExceededError`` after the timeout (by default the client's), and
-        ``UnavailableError`` if a stream ended before its marks were confirmed. It does not wait
-        while a backfill has filled the queue, since no ACK can be sent until the backfill is read.
+        Raises ``DeadlineExceededError`` after the timeout, which is the client's by default. If marks were lost with
+        their stream, it raises ``UnavailableError``; if the subscription has ended, its failure or ``ClosedError``.
+
+        While a backfill has filled the queue, no ACK can be sent, so it returns without waiting. Do not call it in a
+        signal handler.
         """
         deadline = self._driver.transport.deadline(timeout)
         Flush(self._driver).wait(deadline)
 
     def stop(self) -> None:
-        """End every loop. You can still mark the deliveries that you have. Safe in a signal handler."""
+        """End every loop, without blocking. You can still mark the deliveries in hand. Safe in a signal handler."""
         self._driver.stop()
 
     def close(self) -> None:
         """Stop, flush for up to the client's timeout, and end the threads. Safe in a signal handler.
 
-        Marks that stay unconfirmed get a warning and are replayed. This also runs at interpreter exit.
+        If the flush fails, it logs a warning and does not raise. Those messages may be replayed. Leaving a ``with``
+        block closes the subscription, and so does the interpreter's exit.
         """
         close_all([self._driver])
 
@@ -114,8 +119,8 @@ class _Deliveries:
 class Subscription(_Deliveries):
     """The deliveries of one topic, at least once each. Get one from ``Client.subscribe``.
 
-    Any thread may call any method. Iterating blocks for the next delivery, ends after ``stop`` or
-    ``close``, and raises a terminal failure at once. Whichever of those comes first counts.
+    Any thread may call any method. Iterating blocks for the next delivery, and waits out outages. It ends after
+    ``stop`` or ``close``, and raises a terminal failure at once. If both happen, the first one counts.
     """
 
     def stats(self) -> SubscriptionStats:
@@ -130,7 +135,8 @@ class Subscription(_Deliveries):
 class SubscriptionGroup(_Deliveries):
     """The deliveries of several topics, with the methods of ``Subscription``. Get one from ``Client.subscribe_many``.
 
-    Topics are served in rotation, and each keeps its order. A terminal failure of one ends them all.
+    Any thread may call any method. Topics are served in rotation, and each keeps its order. A terminal failure of one
+    topic ends them all.
     """
 
     def stats(self) -> dict[str, SubscriptionStats]:

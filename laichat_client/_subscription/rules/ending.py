@@ -28,5 +28,5 @@ class Ending:
         """Return what to raise from a call that cannot go on: the failure, or ``ClosedError`` with this text."""
         if self.failure is None:
             return ClosedError(if_stopped)
-        # Raising one object again and again would grow its traceback.
+        # Every later call raises this failure. Raising the same object each time would make its traceback grow.
         return copy.copy(self.failure) if isinstance(self.failure, ChatError) else self.failure

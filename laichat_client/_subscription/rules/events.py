@@ -1,4 +1,10 @@
-"""What the state machine is told, and what it asks for. ``stream`` numbers the attempts to subscribe."""
+"""The machine's inputs and outputs. It is given events, and returns actions for the threads to carry out.
+
+Many of them have a ``stream`` number. The machine counts it up whenever it opens or cancels a stream, so it can tell a
+late event of an old stream from one of the current stream.
+
+Actions that a fork causes have ``reuse_token`` set. A token provider may itself fork, so asking it again could loop.
+"""
 
 from __future__ import annotations
 
@@ -7,11 +13,14 @@ from typing import NamedTuple, TypeAlias
 
 from ...errors import ChatError
 
-# Commands
+# Actions
 
 
 class Open(NamedTuple):
-    """Subscribe. With ``after``, check that position first, and backfill from it once the stream is ready."""
+    """Subscribe. With ``after``, check that position first, and backfill from it once the stream is ready.
+
+    ``after_id`` names a message that the server must still have. If it does not, there was a restore.
+    """
 
     stream: int
     after: int | None
@@ -20,6 +29,8 @@ class Open(NamedTuple):
 
 
 class Acknowledge(NamedTuple):
+    """Send an ACK, and report ``AckAnswered``."""
+
     stream: int
     sequence: int
     subscription_id: str
@@ -30,6 +41,8 @@ class Acknowledge(NamedTuple):
 
 
 class ProbeKind(enum.Enum):
+    """Which call a probe makes."""
+
     HEAD = enum.auto()
     """Ask History for the newest sequence."""
     NEXT = enum.auto()
@@ -39,17 +52,19 @@ class ProbeKind(enum.Enum):
 
 
 class Probe(NamedTuple):
+    """Make a call that tests the stream, and report ``ProbeAnswered``."""
+
     stream: int
     kind: ProbeKind
     after: int
     deadline: float
     reuse_token: bool
     shared: bool
-    """Whether to use the client's shared connection, because nobody is reading the stream's."""
+    """Whether to use the shared connection. While nobody reads the stream, a proxy may hold up answers on its own."""
 
 
 class Cancel(NamedTuple):
-    """Close the stream's connection. If it went silent, the client's other connections are suspect too."""
+    """Close the stream's connection. With ``silent``, replace the client's shared one too, which may be as dead."""
 
     silent: bool = False
 
@@ -61,6 +76,8 @@ class Fail(NamedTuple):
 
 
 class Log(NamedTuple):
+    """Write a log line. It is an action because the machine runs under the lock, and a log handler may block."""
+
     level: int
     text: str
 
@@ -71,15 +88,21 @@ Action: TypeAlias = Open | Acknowledge | Probe | Cancel | Fail | Log
 
 
 class Ready(NamedTuple):
+    """The server has confirmed the subscription with its first frame, the *ready marker*, which has no message."""
+
     stream: int
 
 
 class Backfilled(NamedTuple):
+    """The backfill has queued every message up to the head. The reader now turns to the stream."""
+
     stream: int
     up_to: int
 
 
 class StreamEnded(NamedTuple):
+    """The stream has ended, or could not be opened. Even an orderly end comes with an error."""
+
     stream: int
     error: ChatError
 
@@ -92,6 +115,8 @@ class PositionLost(NamedTuple):
 
 
 class AckAnswered(NamedTuple):
+    """The result of an ``Acknowledge``: the server's cursor, or an error."""
+
     ack: Acknowledge
     cursor: int = 0
     error: ChatError | None = None
@@ -100,28 +125,35 @@ class AckAnswered(NamedTuple):
 
 
 class ProbeAnswered(NamedTuple):
+    """The result of a ``Probe``."""
+
     probe: Probe
     sequence: int = 0
-    """That of the message found, or 0."""
+    """The sequence of the message that the probe found, or 0."""
     error: ChatError | None = None
 
 
 class Trigger(enum.Enum):
-    """The events that carry no data."""
+    """The events that carry no data. Any thread may queue one, with ``Driver.queue_trigger``."""
 
     TICK = enum.auto()
     """A timer is due."""
     MARKED = enum.auto()
-    """An ACK may have become due."""
+    """An ACK may have become due: there is a new mark, the stream has caught up further, or the reader is blocked."""
     FLUSH = enum.auto()
+    """Acknowledge what is marked now, without waiting for the interval."""
     PROBE_NOW = enum.auto()
     """``drain`` wants to know whether a quiet stream is alive."""
     STOP = enum.auto()
-    """Open no further stream. The present one stays for the last marks."""
+    """Open no further stream. The current one stays open, so that the last marks can be acknowledged."""
     CLOSE = enum.auto()
+    """Cancel the stream, and end."""
     FORK_BEGINS = enum.auto()
+    """The process is about to fork. Send a last ACK, and open no stream."""
     FORK_PAUSES = enum.auto()
+    """Cancel the stream, but keep its generation."""
     FORK_ENDS = enum.auto()
+    """The fork is over. Open the next stream."""
 
 
 Event: TypeAlias = Ready | Backfilled | StreamEnded | PositionLost | AckAnswered | ProbeAnswered | Trigger

@@ -1,10 +1,10 @@
 """One topic of a subscription: its queue of frames, its ledger and its machine. Nothing here waits or does I/O.
 
-Frames wait as bytes, and the consumer's thread decodes them as it takes them. A delivery enters the
+The reader appends frames as bytes, and the application's thread decodes each as it takes it. A message enters the
 ledger as it leaves the queue. Sequences ascend, so no ACK can pass a message that is still queued.
 
-Application threads run this code, so it is written to survive Ctrl-C or a signal handler at any line.
-Callers hold the subscription's lock, unless a method says otherwise.
+The application's threads run this code, so it is written to survive Ctrl-C or a signal handler at any line. Callers
+hold the subscription's lock, unless a method says otherwise.
 """
 
 from __future__ import annotations
@@ -25,13 +25,14 @@ from .ledger import Ledger, Posted
 from .machine import Inputs, Machine, Phase
 from .stats import SubscriptionStats
 
-# Reading a timestamp costs a backfill a tenth of its time, so the ledger keeps a small frame in its place.
+# The lag in `stats()` needs each unmarked message's timestamp, and reading those costs a backfill a tenth of its
+# time. So the ledger keeps a frame that is smaller than this, and its timestamp is read only on demand.
 _KEPT_FRAME_BYTES = 1 << 10
 
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Origin:
-    """What the deliveries of one generation of one topic have in common."""
+    """Where a delivery came from. All the deliveries of one generation of one topic share one of these."""
 
     feed: Feed
     generation: int
@@ -40,7 +41,7 @@ class Origin:
 
     @property
     def is_current(self) -> bool:
-        """Whether the generation is still live."""
+        """Whether the generation has not ended. This needs no lock."""
         return self.generation == self.feed.ledger.current_generation
 
 
@@ -51,7 +52,7 @@ MakeDelivery: TypeAlias = Callable[[Message, bool, Origin, int, int], OpaqueDeli
 
 
 class Bounds:
-    """How much each topic of a subscription may queue."""
+    """How many frames and bytes each topic may queue. All the feeds of a subscription share one of these."""
 
     def __init__(self, max_count: int, max_bytes: int) -> None:
         self.count = max_count
@@ -60,11 +61,18 @@ class Bounds:
         self._total_bytes = max_bytes
 
     def share_among(self, topic_count: int) -> None:
+        """Divide the bytes evenly among the topics. The count applies to each topic in full."""
         self.topic_count = max(topic_count, 1)
         self.bytes = self._total_bytes // self.topic_count
 
 
 class Feed:
+    """Three kinds of thread meet here, and each has its section below.
+
+    :param wake_machine: Queues MARKED for this feed.
+    :param wake_reader: Wakes this feed's reader, which may be waiting for room.
+    """
+
     def __init__(
         self,
         topic: Topic,
@@ -88,21 +96,22 @@ class Feed:
         self.reader_blocked = False
         """Whether the reader waits for room."""
         self.accepting = False
-        """Whether the reader's frames are queued. Once its stream is given up, what it still brings is discarded."""
+        """Whether the reader's frames are queued. Once the machine gives a stream up, its frames are discarded."""
         self._bounds = bounds
         self._wake_machine = wake_machine
         self._wake_reader = wake_reader
         self._make_delivery = make_delivery
         self._origin = Origin(self, 0, driver)
-        self._wants_marks = False  # A copy of the machine's answer, so that a mark costs one lookup.
-        # Two counters, so that the reader and the consumers write one each.
+        # A copy of `machine.wants_marks`, so that a mark pays for one lookup and no call.
+        self._wants_marks = False
+        # The queue's size is the difference. The reader adds without the lock, so it needs a counter of its own.
         self._bytes_in = 0
         self._bytes_out = 0
 
     # The machine's side
 
     def handle(self, event: Event, now: float) -> list[Action]:
-        """Show the machine an event, and return its actions."""
+        """Run the machine, and return its actions. If it has given up the stream, drop the queued frames."""
         generation = self.ledger.current_generation
         was_ended = self.ended
         actions = self.machine.handle(event, now, Inputs(self.frame_at, self.reader_blocked, self._bounds.topic_count))
@@ -121,28 +130,34 @@ class Feed:
 
     @property
     def connected(self) -> bool:
-        """A fork's pause does not count as a loss of the connection. This needs no lock."""
+        """Whether a generation is under way, and no probe has found the service failing since the last frame.
+
+        A fork keeps the generation, so it does not count as a loss of the connection. This needs no lock.
+        """
         return self.ledger.current_generation is not None and self.machine.probes.outage_at <= self.frame_at
 
     def probe_after(self, probe: Probe) -> int:
-        """Return the highest sequence that has arrived. The machine does not know of the queued ones."""
+        """Return the sequence after which a probe is to look. The machine's own choice leaves out queued frames."""
         return max(probe.after, peek(self.frames[-1]).sequence if self.frames else 0)
 
     def _drop_frames(self) -> None:
         """Discard the frames of a stream that has ended. The server will send them again."""
         if self.frames and (oldest := peek(self.frames[0])).sequence:
             self.ledger.expect_replay(oldest.sequence, posted_at(oldest))
+        # Stop accepting first, and replace the queue second. `append` runs without the lock, and relies on this.
         self.accepting = False
-        self.frames = deque()  # A new one, since a signal handler may have interrupted a take from the old one.
+        # Do not empty the old queue in place. The code that a signal handler has interrupted may be taking from it.
+        self.frames = deque()
         self._unblock_reader_if_half_empty()
 
     def _report_marks(self) -> None:
-        """Tell the machine that an ACK may be due. Later marks cost nothing until it asks for them again."""
+        """Tell the machine that an ACK may be due. Until it has run, further marks need not tell it again."""
         if self._wants_marks:
             self._wake_machine(self)
             self._wants_marks = False
 
     def _warn_of_stranded_messages(self) -> list[Action]:
+        """Return a warning if the topic has ended with messages that no later subscription will deliver."""
         stranded = self.ledger.stranded()
         if stranded is None:
             return []
@@ -164,7 +179,7 @@ class Feed:
             raise UnavailableError("the stream was cancelled")
 
     def begin_stream(self) -> None:
-        """Accept frames, if the machine has just accepted the ready marker."""
+        """Accept frames, if the machine has accepted the stream. Call this under the same lock as ``Ready``."""
         self.accepting = self.machine.delivering
         self._bytes_out = self._bytes_in  # The last stream's frames were dropped without being counted.
         if self._origin.generation != self.ledger.generation:
@@ -176,7 +191,10 @@ class Feed:
         return self.accepting and not self.ledger.reached_seam
 
     def catch_up(self, frame: pb.DeliveryMessage, now: float, *, after_gap: bool = False) -> bool:
-        """Show the ledger a frame that may repeat what the generation has, and return whether it is new."""
+        """Show the ledger a frame that may repeat what the generation has, and return whether to queue it.
+
+        Raises ``UnavailableError`` if the frame shows a restore, which ends the stream.
+        """
         sequence = frame.message.sequence
         if not self.accepting or not sequence:
             return False
@@ -188,9 +206,10 @@ class Feed:
         return sequence > self.ledger.seam
 
     def safe_start(self) -> tuple[int, str] | None:
-        """Return a sequence after which History has all that this generation still needs, if one is known.
+        """Return a sequence after which History has all that this generation still needs, or ``None`` if unknown.
 
-        With it comes the id of a message. If the server no longer has that, a restore has made the sequence unsafe.
+        ``history_relay`` reads from there. With the sequence comes a message's id to check: if the server no longer has
+        that message, there was a restore, and the sequence cannot be trusted.
         """
         ledger = self.ledger
         if self.frames:
@@ -198,18 +217,25 @@ class Feed:
             return (last.sequence, last.id) if last.sequence else None
         if ledger.last_handed_out or ledger.position is not None:
             return ledger.last_handed_out, ledger.last_handed_out_id
-        # Not `stored`: that can lie beyond every message handed out, where no id would show a restore.
+        # This generation has had no message yet, so start at the confirmed cursor. `stored` would not do: it can lie
+        # beyond every message that was handed out, where no id would show a restore.
         return (ledger.server_cursor, ledger.earlier_id) if ledger.server_cursor else None
 
     def on_backfill_page(self) -> None:
-        """A backfill has brought a page, which replaces the messages of earlier streams."""
+        """A backfill has brought a page. From now on the lag counts its messages, and not the earlier streams'."""
         if self.accepting:
             self.ledger.expect_no_replay()
 
     def append(self, frame: bytes, now: float) -> bool:
-        """Queue a frame, or return ``False`` if there is no room. A feed has one reader, so this needs no lock."""
+        """Queue a frame, or return ``False`` if there is no room. The reader calls this without the lock.
+
+        That is safe because a feed has only one reader, and ``deque.append`` is atomic. The reader appends at one end,
+        and other threads take from the other.
+        """
         self.frame_at = now
-        frames = self.frames  # Before the check below, so that a drop in between leaves the frame in the old queue.
+        # Read the queue first, and `accepting` second. `_drop_frames` writes them in the opposite order. So if it
+        # runs in between, this frame goes into the old queue, and cannot pass for one of the next stream's.
+        frames = self.frames
         size = len(frame)
         if not self.has_room(1, size):
             return False
@@ -230,21 +256,23 @@ class Feed:
         return True
 
     def has_room(self, count: int, size: int) -> bool:
-        """An empty queue has room for any size."""
+        """Whether that many frames and bytes fit. An empty queue takes any size, or a huge message would never pass."""
         bounds = self._bounds
         if len(self.frames) + count <= bounds.count and self._bytes_in - self._bytes_out + size <= bounds.bytes:
             return True
         return not self.frames
 
     def block_reader(self) -> None:
-        """Note that the reader has found no room. It must wait while ``reader_blocked``."""
-        if self.frames:  # Otherwise the consumers have made room meanwhile, and no further take would wake it.
+        """Record that the reader has found no room. It must then wait for as long as ``reader_blocked`` is set."""
+        # The reader looked for room without the lock. If the queue has been emptied since, no take would wake it.
+        if self.frames:
             self.reader_blocked = True
-            self._report_marks()  # The machine repeats the last ACK for a blocked reader.
+            self._report_marks()  # Wake the machine, which repeats the last ACK while the reader is blocked.
 
     def unblock_reader(self) -> None:
         self._wake_reader(self)
-        self.reader_blocked = False  # Last, so that the next take wakes the reader if Ctrl-C strikes in between.
+        # Clear the flag last. If Ctrl-C strikes before this line, the next take sees it, and wakes the reader again.
+        self.reader_blocked = False
 
     def _unblock_reader_if_half_empty(self) -> None:
         # Waking the reader for each free place would pass the GIL back and forth for each message.
@@ -261,9 +289,12 @@ class Feed:
         ledger = self.ledger
         while frames:
             frame = frames[0]
+            # Test the attribute first, so that a subscription without remembered marks pays for no call.
             marks_ahead = ledger.remembered_marks and ledger.has_marks_ahead
             if marks_ahead:
-                self.skip_marked()  # The reader appends before it takes the lock, so it may not have looked yet.
+                # The reader skips marked messages too, but only after it has appended them and got the lock. This
+                # thread may have come in between.
+                self.skip_marked()
                 if not frames or frames[0] is not frame:
                     continue
             decoded = decode(frame)
@@ -272,8 +303,9 @@ class Feed:
             if sequence > up_to:
                 return None
             size = len(frame)
-            if sequence:  # A marker has none.
-                # Into the ledger before it leaves the queue: wherever Ctrl-C strikes, no ACK can pass it.
+            if sequence:  # A frame without a message, such as a ready marker, is passed over.
+                # Enter it in the ledger before it leaves the queue. Wherever Ctrl-C strikes, the message is then in at
+                # least one of the two, so no ACK can pass it.
                 posted = frame if size < _KEPT_FRAME_BYTES else posted_at(message)
                 ledger.hand_out(sequence, message.id, posted)  # type: ignore[arg-type]  # A small frame is bytes.
             self._bytes_out += size
@@ -284,12 +316,17 @@ class Feed:
                 self._unblock_reader_if_half_empty()
             if sequence:
                 return self._make_delivery(Message(message), decoded.replay, self._origin, sequence, size)
-        if self.reader_blocked:  # In case Ctrl-C has cut the last take short.
+        # Ctrl-C may have cut the last take short, after it emptied the queue and before it woke the reader.
+        if self.reader_blocked:
             self._unblock_reader_if_half_empty()
         return None
 
     def skip_marked(self) -> None:
-        """Pass over replays of marked messages at the front, so that they are acknowledged without a ``get``."""
+        """Remove the frames at the front of the queue whose marks are remembered.
+
+        This runs whenever such a frame may have come to the front. So those messages are acknowledged even if the
+        application is busy, or never asks for another delivery.
+        """
         frames = self.frames
         while frames and self.ledger.has_marks_ahead:
             message = peek(frames[0])
@@ -312,12 +349,11 @@ class Feed:
         return True
 
     def is_stored(self, sequence: int) -> bool:
-        """Whether the marks up to this sequence need no further ACK, as far as they can be acknowledged at all."""
+        """Whether a flush may stop waiting for this sequence. See ``Ledger.flush_limit`` and ``Machine.is_stored``."""
         if self.machine.delivering:
             self.skip_marked()
-            sequence = min(
-                sequence, self.ledger.flush_limit(self.machine.probes.head, unmarked_queued=bool(self.frames))
-            )
+            limit = self.ledger.flush_limit(self.machine.probes.head, unmarked_queued=bool(self.frames))
+            sequence = min(sequence, limit)
         return self.machine.is_stored(sequence, self.reader_blocked)
 
     def stats(self, wall_time: float) -> SubscriptionStats:
@@ -349,7 +385,7 @@ class Feed:
         return self.machine.is_ready_for_fork(self.reader_blocked)
 
     def disown(self) -> None:
-        """End in a forked child, which has neither the reader nor the driver's threads to wake."""
+        """End in a forked child. The reader and the driver's threads do not exist there, so never wake them."""
         self.machine.disown()
         self._wants_marks = False
         self._wake_reader = lambda _: None

@@ -1,4 +1,8 @@
-"""A stream's frames, which wait in the inbox undecoded."""
+"""Decode and build a stream's frames. A frame is an encoded ``DeliveryMessage``.
+
+Frames wait in the queue as bytes, and are decoded when the application takes them. That keeps the reader's work small,
+and a frame's length tells how much memory it takes.
+"""
 
 from __future__ import annotations
 
@@ -16,7 +20,10 @@ _REPLAY = pb.DeliveryMessage(replay=True).SerializeToString()
 
 
 class LargeFrame:
-    """A frame that the reader has decoded, so that the allocator can reuse its bytes for the next one."""
+    """A frame that the reader has decoded at once, so that its bytes are freed and can be reused for the next one.
+
+    It reports the length that it had as bytes, so the queue can count both kinds alike.
+    """
 
     def __init__(self, frame: bytes) -> None:
         self.decoded = _parse(frame)
@@ -37,6 +44,7 @@ def decode_early(frame: bytes) -> Frame:
 
 
 def decode(frame: Frame) -> pb.DeliveryMessage:
+    """Return a frame's contents. Raise ``RpcError`` if it is garbled."""
     try:
         return _parse(frame) if isinstance(frame, bytes) else frame.decoded
     except DECODE_ERRORS:
@@ -51,6 +59,7 @@ def peek(frame: Frame) -> pb.Message:
 
 
 def posted_at(message: pb.Message) -> float:
+    """Return when the message was posted, in seconds since the epoch."""
     stamp = message.created_at
     return stamp.seconds + stamp.nanos * 1e-9
 
@@ -61,12 +70,15 @@ def from_history(messages: list[bytes]) -> list[bytes]:
 
 
 def frame_like(like: pb.DeliveryMessage, message: bytes) -> bytes:
-    """Turn an encoded message into a frame that is a replay if the model is one."""
+    """Turn an encoded message into a frame, with the replay flag of the frame ``like``."""
     frame = pb.RawDeliveryMessage(message=message).SerializeToString()
     return _REPLAY + frame if like.replay else frame
 
 
 @lru_cache(4096)
 def _replay_header(size: int) -> bytes:
-    """Return the bytes of a frame that precede a message of this size. Protobuf takes fields in any order."""
+    """Return the bytes that go before an encoded message of this size, to make it a frame that is a replay.
+
+    Protobuf takes fields in any order. So the flag can come first, followed by the message field's tag and length.
+    """
     return _REPLAY + pb.RawDeliveryMessage(message=bytes(size)).SerializeToString()[:-size]

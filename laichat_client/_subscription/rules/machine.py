@@ -1,32 +1,48 @@
-r"""Every phase and timer of one topic's subscription. No threads, gRPC or clock.
+"""The state machine of one topic's subscription: when to open a stream, and when to give it up.
 
-``handle`` takes an event and the time, and returns actions for threads to carry out. ``next_deadline``
-says when it wants a TICK. Frames and marks bypass it: they go straight to the inbox and the ledger.
-``acks`` and ``probes`` have the rules for those calls.
+It has no threads, gRPC or clock. ``handle`` takes an event and the time, and returns actions for the threads to carry
+out. ``next_deadline`` then says when the machine wants a TICK. Frames and marks are too frequent to be events, so they
+go straight to the feed and the ledger. ``acks`` and ``probes`` have the rules for those two calls.
 
-               pause is over            ready             silent for probe_interval
-      BACKOFF --------------> OPENING --------> LIVE <==============================> SUSPECT
-       ^ ^ ^                     |               | |      a frame, or a good answer     | |
-       | | '--- not ready in ----'               | |                                    | |
-       | |      time, or ended                   | '--- ACK rejected --> REJECTED <-----' |
-       | '------------------- stream ended ------'                          |             |
-       '------------ ended; ACK accepted; waited too long ------------------'             |
-       '------------ ended; no good answer within the timeout ----------------------------'
+It starts in BACKOFF, with no pause::
 
-      any phase --> ENDED    on a takeover, a permanent error or close; after stop, instead of BACKOFF
+                 the pause is over              ready               silent for probe_interval
+        BACKOFF -------------------> OPENING ----------> LIVE ---------------------------------> SUSPECT
+           ^                            |                |  | <---------------------------------  |   |
+           |                            |                |  |      a frame, or a good probe       |   |
+           |   ended, or not ready      |                |  |                                     |   |
+           +------- in time ------------'                |  '-- ACK rejected --.  .-- the same ---'   |
+           |                                             |                     v  v                   |
+           +------------------- ended -------------------'                   REJECTED                 |
+           |                                                                    |                     |
+           +------- ended, the ACK is accepted after all, or the wait is over --'                     |
+           |                                                                                          |
+           '------------------- ended, or not cleared within the timeout -----------------------------'
 
-Ending. ABORTED is a takeover, and is terminal unless ``reconnect_when_replaced``. Outages are always
-retried. Ambiguous errors and token errors are retried only after a first ready. The backoff starts
-over once a stream has had an ACK confirmed or has lived for 1.5 s.
+        any phase ---> ENDED    on a takeover, a permanent error or CLOSE; and after STOP, instead of BACKOFF
 
-A rejected ACK probably means a takeover, and reconnecting would evict the successor. So the generation
-ends and nothing is handed out, the reader reads on for the stream's status, and the ACK is repeated.
-If it is accepted, nobody took over: reconnect. Reconnect also after 30 s without a frame, or ten
-minutes in all, with a warning. If a cheap call shows that the token is refused, fail. A stale ACK may
-get any status, so one that keeps failing for 5 s while the reader waits for room counts as rejected.
+Messages are handed out in LIVE and SUSPECT. A generation begins at "ready", and ends on entering BACKOFF, REJECTED or
+ENDED. A fork is the exception; see below.
 
-Fork. FORK_BEGINS sends a last ACK, FORK_PAUSES cancels the stream, and FORK_ENDS opens the next at
-once, even after stop. The generation goes on, so marks count and nothing is handed out twice.
+**When a stream ends**, its error decides what follows. An outage is always retried. Ambiguous errors and token errors
+are retried only if a stream has been ready before, since at first they probably mean a wrong setup. ABORTED means a
+takeover, and ends the topic unless ``reconnect_when_replaced`` is set. The pauses grow with each failed stream. They
+start over once a stream has had an ACK confirmed, or has lived for 1.5 s.
+
+**A rejected ACK** probably means a takeover whose ABORTED is still behind unread frames. A new stream would evict the
+subscriber that took over. So the machine waits in REJECTED, while the reader discards frames to get to the stream's
+status. Meanwhile the ACK is repeated:
+
+- If the server accepts it, nobody took over, and the machine reconnects.
+- After 30 s without a frame, or ten minutes in all, the machine warns and reconnects.
+- If a cheap call shows that the server refuses the token, the topic fails.
+
+The proto does not say which status a stale ACK gets. So an ACK also counts as rejected if it keeps failing for 5 s
+while the reader is blocked.
+
+**A fork** needs every connection closed for a moment. FORK_BEGINS sends a last ACK. FORK_PAUSES cancels the stream and
+enters BACKOFF. FORK_ENDS opens the next stream at once, even after STOP. The generation goes on throughout, so marks
+still count and nothing is handed out twice.
 """
 
 from __future__ import annotations
@@ -72,7 +88,7 @@ FAILING_ACK_LIMIT = 5.0
 REJECTED_SILENCE = 30.0
 REJECTED_LIMIT = 600.0
 HEALTHY_AFTER = 1.5
-OVERSLEPT = 1.0
+OVERSLEPT = 1.0  # A timer that fires this much too late shows that the process was suspended.
 UNMARKED_WARNING_AFTER = 300.0
 FAILED_STREAMS_TO_WARN = 3
 FAILED_ACKS_TO_WARN = 8
@@ -89,13 +105,15 @@ class Phase(enum.Enum):
 
 @dataclass(frozen=True)
 class MachineSettings:
+    """What the machine needs of the client's and the subscription's options."""
+
     slug: str
     timeout: float
     probe_interval: float
     reconnect: Backoff
     reconnect_when_replaced: bool = False
     first_timeout: float | None = None
-    """How long ``subscribe`` waits for this topic, or ``None`` if ALL_TOPICS found it later."""
+    """How long ``subscribe`` waits for this topic to be ready, or ``None`` if ``ALL_TOPICS`` found it later."""
 
 
 class Inputs(NamedTuple):
@@ -104,13 +122,13 @@ class Inputs(NamedTuple):
     frame_at: float
     """When the reader last received a frame."""
     reader_blocked: bool
-    """Whether the reader waits for room in the inbox."""
+    """Whether the reader waits for room in the queue."""
     topic_count: int
 
 
 @dataclass
 class Stream:
-    """What is known about one attempt to subscribe."""
+    """What is known about the current stream. Between streams, a blank one with a new number stands in."""
 
     number: int
     opened_at: float
@@ -120,6 +138,8 @@ class Stream:
 
 
 class Machine:
+    """Only the SDK's own threads call ``handle``, with the subscription's lock held."""
+
     def __init__(self, settings: MachineSettings, ledger: Ledger, policy: RetryPolicy) -> None:
         self.phase = Phase.BACKOFF
         self.stream = Stream(0, 0.0)
@@ -129,7 +149,7 @@ class Machine:
         self.failure: ChatError | None = None
         """The error that has ended this topic, if one has."""
         self.quiet_since = 0.0
-        """The time of the last frame, or a later one before which silence proves nothing."""
+        """When the stream's silence began: at its last frame, or later if earlier silence proves nothing."""
 
         self._settings = settings
         self._ledger = ledger
@@ -142,18 +162,21 @@ class Machine:
         self._oldest_unmarked = 0
         self._unmarked_since = math.inf
         self.next_deadline = math.inf
+        """When the machine wants a TICK. Read it after each ``handle``."""
 
-        # These belong to the event in hand.
+        # `handle` sets these for each event, so that the other methods need not pass them around.
         self._now = 0.0
         self._inputs = Inputs(0.0, False, 1)
         self._actions: list[Action] = []
 
     def handle(self, event: Event, now: float, inputs: Inputs) -> list[Action]:
+        """React to the event, run every timer that is due, and return the actions in order."""
         self._now = now
         self._inputs = inputs
         self._actions = []
         self.quiet_since = max(self.quiet_since, inputs.frame_at)
-        if now > self.next_deadline + OVERSLEPT:  # The process was suspended, so the silence was our own.
+        # If the process was suspended, nobody was reading the stream. Do not hold that silence against it.
+        if now > self.next_deadline + OVERSLEPT:
             self.quiet_since = now
         self.probes.reset_patience_after_new_message()
 
@@ -170,35 +193,40 @@ class Machine:
         self.phase = Phase.ENDED
         self._ledger.current_generation = None
 
-    # What threads ask
+    # Questions from the feed and the threads
 
     @property
     def delivering(self) -> bool:
+        """Whether a stream is ready, and its messages may be handed out."""
         return self.phase is Phase.LIVE or self.phase is Phase.SUSPECT
 
     @property
     def wants_marks(self) -> bool:
-        """Whether a mark needs a MARKED event. If not, a timer or an ACK's answer will find it."""
+        """Whether a mark has to wake the machine with MARKED. If not, a timer or an ACK's answer will find it."""
         return self.delivering and self.acks.idle
 
     @property
     def settled(self) -> bool:
-        """Whether a new stream has had its chance to deliver: a frame has come, or the head's answer has."""
-        return self.delivering and bool(
-            self._ledger.stream_first or self.probes.head_answered or self.stream.backfilling
-        )
+        """Whether a new stream has had a chance to deliver: its first frame or the head has come, or it backfills.
+
+        Until then, nobody knows whether the stream is about to bring a backlog.
+        """
+        has_had_chance = self._ledger.stream_first or self.probes.head_answered or self.stream.backfilling
+        return self.delivering and bool(has_had_chance)
 
     def is_stored(self, sequence: int, reader_blocked: bool) -> bool:
-        """Whether marks up to this sequence need no further ACK."""
+        """Whether a flush may stop waiting for this sequence: the server has it, or no ACK can be sent for it."""
         ledger = self._ledger
         if ledger.position is not None and ledger.last_subscription_id is None:
-            # Backfilled messages can be acknowledged only if the stream delivers them too.
+            # All messages so far came from backfills. An ACK is possible only if a stream delivers them too, which it
+            # never will if the cursor is past them. So wait only until the stream has had its chance.
             return self.settled or ledger.current_generation is None
-        # A backfill that waits for room holds up every ACK, so the application must not wait for one.
+        # A backfill that has filled the queue holds up every ACK until the application takes more. If the application
+        # waited for an ACK then, it would be waiting for itself.
         return ledger.stored >= sequence or (self.stream.backfilling and reader_blocked)
 
     def is_ready_for_fork(self, reader_blocked: bool) -> bool:
-        """Whether cancelling the stream now would lose no mark, and hide no takeover that an ACK could show."""
+        """Whether the stream can be cancelled now: its last ACK has been answered, or it has none to send."""
         if not self.delivering:
             return self.phase is Phase.BACKOFF or self.phase is Phase.ENDED
         if self.acks.sent_for_fork:
@@ -211,6 +239,7 @@ class Machine:
     # Events
 
     def _react(self, event: Event) -> None:
+        """Pass an event to its method. One that belongs to a cancelled stream usually matches no case."""
         current = self.stream.number
         match event:
             case Ready(number) if number == current:
@@ -219,12 +248,14 @@ class Machine:
                 self._ledger.end_backfill(up_to)
                 self.stream.backfilling = False
                 self._probe_head()
-            case StreamEnded(_, RpcError(code="ABORTED")):  # This counts even if we have just cancelled that stream.
+            # A takeover counts even if we have just cancelled that stream. The next would evict the new subscriber.
+            case StreamEnded(_, RpcError(code="ABORTED")):
                 self._lose_stream(self._replaced("another subscriber with the same token took over"))
             case StreamEnded(number, error) if number == current:
                 self._lose_stream(error)
             case PositionLost(number, error) if number == current:
                 self._on_position_lost(error)
+            # A confirmed ACK has moved the cursor, even if the machine is no longer waiting for it.
             case AckAnswered(error=None):
                 self._on_ack_confirmed(event)
             case AckAnswered(ack, _, ChatError() as error) if ack == self.acks.in_flight:
@@ -244,9 +275,9 @@ class Machine:
                 self._suspect()
             case Trigger.STOP:
                 self._stopped = True
-                if (
-                    self._ledger.current_generation is None
-                ):  # A new stream could evict the subscriber that follows this one.
+                if self._ledger.current_generation is None:
+                    # Between generations, no ACK can be sent without a new stream. That could evict the subscriber that
+                    # follows this one, so end now.
                     self._end()
             case Trigger.CLOSE:
                 self._end()
@@ -266,7 +297,10 @@ class Machine:
         return None
 
     def _timers(self) -> Iterator[tuple[float, Callable[[], None]]]:
-        """Yield all that is scheduled. Each callback moves or removes its own timer."""
+        """Yield the time and the callback of each timer. They follow from the state, so none has to be cancelled.
+
+        Each callback must move or remove its own timer, or ``handle`` would call it for ever.
+        """
         if self.phase is Phase.BACKOFF and not self._forking:
             yield self._phase_ends_at, self._open
         elif self.phase is Phase.OPENING:
@@ -305,24 +339,27 @@ class Machine:
         ledger = self._ledger
         if ledger.current_generation is None:
             ledger.begin()
+        # If the generation has come through a fork, or begins at a position, the seam is its last message.
         ledger.start_stream(ledger.last_handed_out, ledger.last_handed_out_id)
         self.phase = Phase.LIVE
         self.quiet_since = self._now
         self.stream.ready_at = self._now
         self._policy.token_accepted()
+        # With a position, the reader backfills first, and the head is probed for when it reports `Backfilled`.
         if ledger.position is None:
             self._probe_head()
         else:
             self.stream.backfilling = True
 
     def _on_position_lost(self, error: ChatError) -> None:
+        """The loss of the application's position is terminal. A borrowed one starts again from 0."""
         if self._ledger.borrowed_position:
             self._ledger.restart_backfill()
             error = UnavailableError(f"the database was restored: {error}")
         self._lose_stream(error)
 
     def _lose_stream(self, error: ChatError, *, silent: bool = False) -> None:
-        """Reconnect after this error, or end."""
+        """Give up the stream and its generation. Reconnect after a pause if the error allows that, or else end."""
         # A topic that ALL_TOPICS found later counts as ready: the other topics have shown that the setup works.
         was_ready = self._ledger.generation > 0 or self._settings.first_timeout is None
         if isinstance(error, SubscriptionReplacedError):
@@ -331,6 +368,7 @@ class Machine:
             transient = self._policy.should_retry(error, self._now)
         else:
             transient = classify(error) is ErrorKind.OUTAGE
+        # After a stop there is no reconnect. An error that would only have caused one is no failure.
         if self._stopped and transient:
             self._end()
             return
@@ -357,7 +395,8 @@ class Machine:
         self._phase_ends_at = since + self._settings.reconnect.delay(max(self._failed_streams, 1))
 
     def _pause_for_fork(self) -> None:
-        if self.phase is Phase.REJECTED:  # Closing the connection hides the status, so assume the worst.
+        if self.phase is Phase.REJECTED:
+            # The machine is waiting for the stream's status, which closing the connection hides. Assume a takeover.
             self._lose_stream(self._replaced("an ACK was rejected during a fork, so another stream may own"))
         elif self.phase is not Phase.BACKOFF:
             self._cancel(Phase.BACKOFF)
@@ -397,7 +436,8 @@ class Machine:
     def _needs_ack_for_fork(self) -> bool:
         if not self._forking or not self.delivering or self.acks.sent_for_fork:
             return False
-        # With nothing due, the last ACK is repeated. The next stream would otherwise evict an unnoticed successor.
+        # If no ACK is due, repeat the last one. It reveals a takeover that the reader has not seen yet. Otherwise the
+        # stream that follows the fork would evict the new subscriber.
         can_repeat = self._ledger.repeatable and self.is_ready_for_fork(self._inputs.reader_blocked)
         return bool(self._ledger.due or can_repeat)
 
@@ -406,7 +446,8 @@ class Machine:
         self._actions.append(ack)
 
     def _on_ack_confirmed(self, answer: AckAnswered) -> None:
-        # Ignore an old stream's answer once a new stream's first frame has shown the cursor.
+        # Once a newer stream has delivered, its first frame has shown where the cursor is. Ignore an older stream's
+        # answer then, since a restore may have taken the cursor back in between.
         if answer.ack.subscription_id == self._ledger.last_subscription_id:
             self._ledger.confirm(answer.cursor)
         if answer.ack != self.acks.in_flight:
@@ -414,6 +455,7 @@ class Machine:
         self.acks.on_confirmed(answer)
         self._policy.token_accepted()
         if self.acks.rejected:
+            # Nobody has taken over. But the rejection ended the generation, so only a new stream can go on.
             self._lose_stream(UnavailableError("the server rejected an ACK, and then accepted it"))
         else:
             self._ledger.give_back_position(answer.cursor)
@@ -424,12 +466,13 @@ class Machine:
         level = WARNING if self.acks.failures == FAILED_ACKS_TO_WARN else INFO
         self._log(level, f"an ACK for {self._settings.slug!r} failed: {error}")
         if isinstance(error, TokenError):
-            return  # Nothing was sent.
+            return  # The token provider failed, so the server has not seen this ACK, let alone rejected it.
 
         transient = self._policy.should_retry(error, self._now)
         keeps_failing = self._now - self.acks.failing_since >= FAILING_ACK_LIMIT
         if self.acks.rejected:
-            # A stale ACK may get UNAUTHENTICATED too, so only another call can show that the token is refused.
+            # A server may answer a stale ACK with UNAUTHENTICATED too. Only another call can tell whether it really
+            # refuses the token.
             if self._is_token_refused(error) and not self.probes.in_flight:
                 self._actions.append(self.probes.ping(self._now))
         elif not transient or (keeps_failing and self._inputs.reader_blocked):
@@ -445,12 +488,13 @@ class Machine:
         return classify(error) is ErrorKind.AUTHENTICATION and not self._policy.should_retry(error, self._now)
 
     def _give_up_on_status(self) -> None:
-        self._log(
-            WARNING, f"the server keeps rejecting an ACK for {self._settings.slug!r}, so messages will be replayed"
-        )
+        """Reconnect from REJECTED, although the stream has not said whether there was a takeover."""
+        text = f"the server keeps rejecting an ACK for {self._settings.slug!r}, so messages will be replayed"
+        self._log(WARNING, text)
         self._lose_stream(UnavailableError(f"the server rejected an ACK: {self.last_error}"))
 
     def _warn_of_forgotten_mark(self) -> None:
+        """Warn if the same message has been the oldest unmarked one for five minutes. Any event runs this check."""
         oldest = next(iter(self._ledger.unmarked), 0)
         if not oldest:
             return
@@ -478,7 +522,8 @@ class Machine:
 
     def _suspect(self) -> None:
         ledger = self._ledger
-        # After a fork, a stream that goes quiet short of the seam shows that a restore has removed that message.
+        # After a fork, the new stream repeats messages up to the seam. If it goes quiet before it gets there, a restore
+        # has probably removed the seam's message. No ACK could be sent, so begin a new generation.
         if ledger.stream_first and ledger.seam_id and not ledger.reached_seam:
             self._lose_stream(UnavailableError("the stream did not resume where the last one left off"))
             return
@@ -502,10 +547,12 @@ class Machine:
             self._trust()
 
     def _trust(self) -> None:
+        """Clear a suspect stream, and ignore any probe that is still in flight."""
         self.phase = Phase.LIVE
         self.probes.in_flight = None
 
     def _drop_silent_stream(self) -> None:
+        # This comes first, since it reads from the ledger what ending the generation resets.
         self.probes.on_stream_dropped()
         self._lose_stream(UnavailableError("the connection went silent"), silent=True)
 

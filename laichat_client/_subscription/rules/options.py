@@ -13,6 +13,8 @@ from ...models import Topic
 
 
 class AllTopics(enum.Enum):
+    """The type of ``ALL_TOPICS``, which stands for every topic, including those that are created later."""
+
     ALL_TOPICS = enum.auto()
 
     def __repr__(self) -> str:
@@ -53,13 +55,14 @@ class SubscriptionOptions:
             raise ValueError("with several topics, after must be 0 or a function that gives each topic's position")
 
     def position(self, topic: Topic) -> int | None:
-        """Return the application's own position in a topic. This may run its function."""
+        """Return what ``after=`` says for a topic, or ``None`` if it was not given. This may run application code."""
         if not callable(self.after):
             return None if self.after is checks.NOT_GIVEN else self.after
         name = f"the position that after= returned for {topic.slug!r}"
         try:
             position = self.after(topic)
-        except StopIteration as error:  # It would end the application's loop as if all were well.
+        # This can run inside the subscription's `__next__`, where StopIteration would end the loop without an error.
+        except StopIteration as error:
             raise RuntimeError(f"after= raised StopIteration for {topic.slug!r}") from error
         if position is None:
             raise ValueError(f"{name} is None; return 0 for the beginning")

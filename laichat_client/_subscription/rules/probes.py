@@ -1,14 +1,19 @@
-"""How one topic tells a quiet stream from a dead one. A part of the state machine: no threads, gRPC or clock.
+"""How one topic tells a quiet stream from a dead one. This belongs to the machine, and has no threads, gRPC or clock.
 
-- A probe tests the stream, and not just some connection, since a stream can be left behind on an old one.
-  It asks History for a message after the highest sequence known, which starts as the head at ready.
-- If there is none, the stream is alive. If there is one and the stream stays silent, it is dead, unless
-  its reader is busy.
-- If History is slow or refuses, a cheap call decides. Any answer will do, but failing to connect is no answer.
-- If that answer is a failure of the service, as when its database is down, the stream stays open. The topic
+When a connection dies silently, gRPC waits on the stream for ever. So after ``probe_interval`` without a frame, the
+stream is *suspect*, and has the client's timeout to be cleared. A frame clears it, and so can a probe:
+
+- The probe asks History whether there is a message that the stream should have delivered. A call that merely succeeds
+  would prove too little, since it may take a new connection while the stream is left on a dead one.
+- If there is no such message, the stream is cleared. If there is one, the stream stays suspect, unless its reader is
+  *busy*: blocked by a full queue, or backfilling.
+- If History is slow or refuses, a cheap call decides. Any answer from the server clears the stream, even an error. A
+  timeout or a failure to connect does not.
+- If that answer shows that the service is failing, as when its database is down, the stream stays open. The topic
   counts as disconnected until the next frame or good probe.
-- A huge message on a slow link also looks like silence. So the waits double while new streams bring no
-  new message.
+
+A huge message on a slow link also looks like silence, and would be cut off on every new stream. So the waits double
+each time that a silent stream is dropped, until a new message gets through. That factor is the *patience*.
 """
 
 from __future__ import annotations
@@ -30,22 +35,23 @@ class Probes:
         self._ledger = ledger
         self._interval = interval
         self._timeout = timeout
-        self._patience = 1.0  # It multiplies the interval and the timeout, and doubles with each cut.
+        self._patience = 1.0  # It multiplies both the interval and the timeout.
         self._handed_out_before_silence = 0
         self.start_stream(0)
 
     def start_stream(self, stream: int) -> None:
-        """Forget all but the patience."""
+        """Forget the last stream's probes. The patience stays."""
         self.in_flight: Probe | None = None
+        """The probe whose answer the machine wants. Setting this to ``None`` makes it ignore that answer."""
         self.head: int | None = None
         """The topic's newest sequence when the stream began, once History has told it."""
         self.head_answered = False
-        """Whether that question has had an answer, even a bad one."""
+        """Whether the probe for the head, or a later one, has had an answer. An error counts as one."""
         self.suspected_at = 0.0
         self.alive_at = 0.0
         """When a probe last found the stream alive."""
         self.outage_at = 0.0
-        """The same, if that probe also found the service failing. Otherwise 0."""
+        """When a probe last found the stream alive but the service failing. The next good probe resets it to 0."""
         self.next_at = math.inf
         """When to probe a suspect stream next."""
         self._stream = stream
@@ -61,35 +67,44 @@ class Probes:
         return max(frame_at, self.alive_at) + self._interval * self._patience
 
     def may_hurry(self, now: float) -> bool:
-        """Whether to probe ahead of time on request. A failing service must not be hammered."""
+        """Whether to probe early, as ``drain`` requests. While the service is failing, allow one probe a second."""
         return now >= self.outage_at + _RETRY_INTERVAL
 
     def suspect(self, now: float) -> float:
-        """Begin to test the stream, and return by when it must have passed."""
+        """Begin to test the stream, and return the time by which it must be cleared."""
         self.in_flight = None
         self.suspected_at = now
         self.next_at = now
+        # Looking for a withheld message needs a sequence to look after. Without one, find the head first.
         knows_a_sequence = self._ledger.stream_first or self.head is not None
         self._next_kind = ProbeKind.NEXT if knows_a_sequence else ProbeKind.HEAD
         return now + self._timeout * self._patience
 
     def probe_head(self, now: float, *, reuse_token: bool, reader_busy: bool) -> Probe:
+        """Return a new stream's first probe. Later probes look for messages beyond the head that it finds."""
         self.head_answered = False
         return self._send(ProbeKind.HEAD, now + self._timeout, reuse_token, reader_busy)
 
     def ping(self, now: float) -> Probe:
+        """Return a cheap call, with which the machine finds out whether the server takes the token."""
         return self._send(ProbeKind.PING, now + self._timeout, reuse_token=False, reader_busy=False)
 
     def probe_suspect(self, now: float, deadline: float, *, reader_busy: bool) -> Probe:
+        """Return the next probe for a suspect stream."""
         if self._next_kind is not ProbeKind.PING:
-            deadline = (now + deadline) / 2  # History must leave time for a cheap call.
+            # Give History half of the time. If it is slow, the other half is left for the cheap call.
+            deadline = (now + deadline) / 2
         return self._send(self._next_kind, deadline, reuse_token=False, reader_busy=reader_busy)
 
     def _send(self, kind: ProbeKind, deadline: float, reuse_token: bool, reader_busy: bool) -> Probe:
         ledger = self._ledger
-        if ledger.ceiling and not ledger.reached_seam:  # The stream has yet to repeat the rest of the backfill.
+        # Choose the sequence after which any message should have come from the stream. While the stream is repeating a
+        # backfill, that is as far as it has got.
+        if ledger.ceiling and not ledger.reached_seam:
             after = ledger.ceiling
-        else:  # Once the stream has delivered, it must also deliver all that lies between there and the head.
+        else:
+            # Before the first frame, the cursor may be at the head, so only a message beyond the head is overdue. Once
+            # the stream has delivered, every later message is.
             after = max(ledger.last_handed_out, ledger.seam, ledger.stream_first or self.head or 0)
         self.in_flight = Probe(self._stream, kind, after, deadline, reuse_token, shared=reader_busy)
         return self.in_flight
@@ -112,11 +127,13 @@ class Probes:
             self.next_at = now + _RETRY_INTERVAL
             return False
         if probe.kind is ProbeKind.NEXT and sequence and not reader_busy:
-            # The stream withholds a message. It stays suspect until a frame comes, or is cut at its deadline.
+            # There is a message that the stream has not delivered. It stays suspect until a frame comes, and is dropped
+            # if its time runs out first.
             self.next_at = now + self._interval * self._patience
             return False
 
-        if probe.kind is ProbeKind.NEXT and not sequence:  # Nothing is on its way, neither large nor replayed.
+        if probe.kind is ProbeKind.NEXT and not sequence:
+            # The stream has nothing to deliver. So no huge message is on its way, and no replay is still to come.
             self._patience = 1.0
             self._ledger.expect_no_replay()
         failing = error and classify(error) in (ErrorKind.OUTAGE, ErrorKind.AMBIGUOUS)
@@ -125,11 +142,11 @@ class Probes:
         return True
 
     def _timed_out(self, probe: Probe, error: ChatError, now: float) -> bool:
-        """A DEADLINE_EXCEEDED that comes early is the server's own, and so is an answer."""
+        """Whether our own deadline has passed. An early DEADLINE_EXCEEDED came from the server, so it is an answer."""
         return isinstance(error, DeadlineExceededError) and now > probe.deadline - 0.1 * self._timeout
 
     def on_stream_dropped(self) -> None:
-        """Give the next stream more time than the one that was found silent."""
+        """Give the next stream twice as long as the silent one. Call this before the ledger ends the generation."""
         self._handed_out_before_silence = max(self._handed_out_before_silence, self._ledger.last_handed_out)
         limit = _LONGEST_SILENCE / (self._interval + self._timeout)
         self._patience = max(min(2 * self._patience, limit), 1.0)

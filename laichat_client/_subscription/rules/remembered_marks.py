@@ -1,4 +1,4 @@
-"""Which messages are finished, for ``remember_marks``. No threads or I/O."""
+"""The marks that outlive their stream, so that a replay of a processed message is skipped. No threads or I/O."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ from array import array
 from bisect import bisect_left
 
 LIMIT = 1_000_000
+# Stands in the place of a fingerprint. No fingerprint is 0.
 NOT_MARKED = 0
 
 
@@ -17,23 +18,26 @@ def fingerprint(message_id: str) -> int:
 class RememberedMarks:
     """A sorted map from sequences to fingerprints, at 16 bytes an entry.
 
-    Entries are added as messages are handed out, which is in ascending order, so that marks in any
-    order cost nothing. The ledger sets those of unmarked messages to ``NOT_MARKED`` when a stream ends.
+    Marks come in any order, and inserting into a large array is slow. So the ledger adds each message as it hands it
+    out, which is an append, and a mark does not touch this map. When the generation ends, the ledger sets the entries
+    of the messages that are still unmarked to ``NOT_MARKED``.
     """
 
     def __init__(self) -> None:
-        # Sequences and fingerprints alternate in one array, so that Ctrl-C cannot part a pair.
+        # Sequences and fingerprints alternate in one array. With two, Ctrl-C could strike between the two appends.
         self._pairs = array("q")
         self.highest = 0
+        """The highest sequence that has an entry, or 0."""
 
     def get(self, sequence: int) -> int:
+        """Return the fingerprint for this sequence, or ``NOT_MARKED``."""
         at = self._find(sequence)
         if at < len(self._pairs) and self._pairs[at] == sequence:
             return self._pairs[at + 1]
         return NOT_MARKED
 
     def set(self, sequence: int, value: int) -> bool:
-        """Return ``False`` if there is no room. The oldest entries stay, as they are replayed first."""
+        """Add or replace an entry. If the map is full, return ``False``: the oldest stay, as they replay first."""
         pairs = self._pairs
         if sequence > self.highest and len(pairs) < 2 * LIMIT:
             self.highest = sequence
@@ -49,7 +53,7 @@ class RememberedMarks:
         return True
 
     def end_of_run(self, after: int) -> int:
-        """Return the last of the finished sequences that directly follow this one, or that sequence itself."""
+        """Return the last sequence of the unbroken run of marks that follows ``after``, or ``after`` itself."""
         start = self._find(after + 1)
         try:
             end = self._pairs.index(NOT_MARKED, start) - 1  # No sequence is 0, so this finds a fingerprint.

@@ -15,7 +15,7 @@ class SubscriptionStats:
     connected: bool
     """Whether a ready stream is delivering now. It is also false while a probe finds the service failing."""
     generation: int
-    """How many times it has connected."""
+    """How many times it has connected. The new stream after a fork does not count."""
     queued: int
     """Deliveries that wait to be handed out."""
     unmarked: int

@@ -1,4 +1,12 @@
-"""Check a position, and read from there to the head through History. It serves ``after=`` and ``history_relay``."""
+"""Read a topic from a position to its head through History. This serves ``after=`` and ``history_relay``.
+
+A stream can only start at the server's cursor. So to start anywhere else, the reader subscribes, leaves the stream
+unread, and queues the messages from History first. Because it subscribes first, no message can fall between the two.
+The ledger then drops what the stream repeats.
+
+A restore of the service's database gives old sequences to new messages. Reading on from the same sequence would skip
+those. So the position is checked by a message's id before each backfill, and again with each page.
+"""
 
 from __future__ import annotations
 
@@ -30,40 +38,47 @@ class Call(Protocol):
 
 
 class PositionError(Exception):
-    """The server does not have the position. Going on would skip the messages that take its place."""
+    """The server does not have the position. Going on would skip the messages that take the missing sequences."""
 
 
 class Backfill:
-    """One topic's reader runs this for each of its streams."""
+    """Each reader has one, and uses it for all of its streams. Its methods block, on the reader's thread."""
 
     def __init__(self, driver: Driver, feed: Feed) -> None:
         self._driver = driver
         self._feed = feed
         self._transport = driver.transport
         self._timeout = self._transport.timeout
+        # The stream whose position has passed the check, so that `run` does not check it again.
         self._checked_for: Open | None = None
         self._check_is_slow = False
-        self._id_at_start = ""  # The application gives only a sequence, so the first check notes that message's id.
-        self._last_id = ""  # That of the message which the next page follows, if there is one.
+        # The application gives only a sequence. The first check finds a message's id there, for later checks to use.
+        self._id_at_start = ""
+        # The id of the message that the next page follows, if there is one.
+        self._last_id = ""
 
     def check_position_early(self, connection: Connection, open_action: Open) -> None:
-        """Check before subscribing, so that a wrong position replaces nobody. If that is slow, ``run`` checks."""
+        """Check the position before subscribing, so that a wrong one does not evict a running subscriber.
+
+        If that times out, the stream fails. The next one skips this early check, and ``run`` checks instead.
+        """
         if self._check_is_slow:
             return
         deadline = monotonic() + self._transport.timeout / 2
 
         def call(method: rpc.Method[rpc.Request, rpc.Response], request: rpc.Request) -> rpc.Response:
-            # The reader has just asked for the token.
+            # The reader has only just got a token for this stream, so do not ask the provider again.
             return connection.call(method, request, self._transport.endpoint.auth.bearer(reuse=True), deadline)
 
         try:
             self._check_start(call, open_action)
-        except DeadlineExceededError:  # A large answer may still block this connection, so start again on a new one.
+        except DeadlineExceededError:
+            # A large answer may still be on its way, and would hold up the stream. Raise, to get a new connection.
             self._check_is_slow = True
             raise
 
     def run(self, open_action: Open, after: int) -> None:
-        """Put every message after the position into the inbox. Nobody reads the stream meanwhile."""
+        """Put every message after the position into the inbox, and then report ``Backfilled``."""
         feed = self._feed
         inbox = self._driver.inbox
         self._check_start(partial(self._call, open_action), open_action)
@@ -71,7 +86,8 @@ class Backfill:
             frames = from_history(page.messages)
             if frames:
                 after = self._record_last(page.messages[-1])
-            # One hold of the lock for the page and the event, so that a flush sees both or neither.
+            # Keep the lock from the last frames until the event. Otherwise the application could mark them and flush in
+            # between. That flush would find the machine still backfilling, and would not wait for an ACK.
             with self._driver.lock:
                 if frames or not page.has_more:
                     feed.on_backfill_page()
@@ -94,7 +110,7 @@ class Backfill:
             yield from page.messages
 
     def _pages_after(self, open_action: Open, after: int) -> Iterator[paging.Page]:
-        # A page waits in this thread while the inbox is full, so it must fit the topic's share of memory too.
+        # While the queue is full, a page waits in this thread. So keep a page well within the topic's share of memory.
         page_bytes = max(self._driver.inbox.bounds.bytes // 4, _SMALLEST_PAGE)
         fetch = partial(self._next_page, partial(self._call, open_action))
         return paging.pages_after(fetch, self._feed.topic.id, after, page_bytes=page_bytes)
@@ -106,7 +122,11 @@ class Backfill:
         return message.sequence
 
     def _next_page(self, call: Call, request: pb.HistoryRequest) -> pb.RawHistoryResponse:
-        """gRPC redials unnoticed, so a page may come from a restored database. An overlap of one message shows that."""
+        """Fetch a page, and raise if it does not continue the last one.
+
+        gRPC reconnects without telling us, so the next page may come from a restored database. To see that, ask for the
+        last page's final message again, and compare its id.
+        """
         if self._last_id and request.after_sequence > 1 and request.limit > 1:
             overlapping = pb.HistoryRequest(
                 topic_id=request.topic_id, after_sequence=request.after_sequence - 1, limit=request.limit + 1
@@ -114,11 +134,13 @@ class Backfill:
             page = call(rpc.RawHistory, overlapping)
             if not page.messages or paging.decode_message(page.messages.pop(0)).id != self._last_id:
                 raise UnavailableError("the database was restored during a backfill")
-            if page.messages or not page.has_more:  # Otherwise the server's pages are too small for an overlap.
+            # If the server's pages hold only one message, the overlap has used this one up. Then fetch without it.
+            if page.messages or not page.has_more:
                 return page
         return call(rpc.RawHistory, request)
 
     def _check_start(self, call: Call, open_action: Open) -> None:
+        """Check the position at which this stream's backfill starts, once."""
         if self._checked_for is open_action:
             return
         self._check(call, open_action.after or 0, open_action.after_id or self._id_at_start)
@@ -133,7 +155,7 @@ class Backfill:
         found = next(paging.walk(fetch, self._feed.topic.id, after=sequence - 1, limit=1), None)
         if found is None:
             raise self._lost(sequence, "is beyond its newest message")
-        # A restored database reuses sequences, so only an id shows that the position is still the same message.
+        # The known id may belong to a later message than the one at the position. So if they differ, look it up.
         if known_id and known_id != found.id and not _exists(call, known_id):
             raise self._lost(sequence, "is a message that the server no longer has")
         if found.sequence == sequence:
@@ -148,12 +170,13 @@ class Backfill:
     ) -> rpc.Response:
         """Call on the shared connection, since HAProxy would hold the answer behind the unread stream.
 
-        This waits out a short outage, since a new stream would hand out unmarked messages again, and could
-        evict a rival. A lasting one must end the stream, or the topic would still count as connected.
+        An outage is waited out for one timeout, because a new stream would hand out the unmarked messages again, and
+        could evict another subscriber. A longer one ends the stream, or the topic would still count as connected.
         """
         require_current = partial(self._feed.require_current, open_action)
         while True:
-            # The reader is inside the fork gate already. Only this check keeps it from dialling during a fork.
+            # The reader is inside the fork gate for as long as its stream lasts, so the gate does not stop this call. A
+            # fork cancels the stream, and only this check then keeps the call from opening a connection.
             require_current()
             scope = Scope(
                 monotonic() + self._timeout,
@@ -163,7 +186,8 @@ class Backfill:
             )
             try:
                 return self._transport.call(method, request, scope)
-            except DeadlineExceededError:  # The link may be slow. If it is dead, a probe will tell.
+            except DeadlineExceededError:
+                # The page may be large and the link slow, so allow more time. If the link is dead, a probe finds out.
                 require_current()
                 self._timeout = longer_timeout(self._timeout)
                 log.warning("the history of %r is slow to come; allowing %g s", self._feed.topic.slug, self._timeout)

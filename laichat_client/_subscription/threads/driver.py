@@ -1,14 +1,15 @@
-"""The centre of a subscription. It shows each topic's machine its events, and has its actions carried out.
+"""The centre of a subscription. It passes events to each topic's machine, and gives the actions to the threads.
 
-    application threads              driver threads                    one reader for each topic
-    get  <------------------------------- inbox <--------------------- reads the stream
-    mark_processed --> ledger --> machine --> Acknowledge, Probe, ...
+    application threads               driver threads                    one reader for each topic
+    get  <-------------------------------- inbox <--------------------- reads the stream
+    mark_processed --> ledger ---> machine --> Acknowledge, Probe, ...
     flush, stop, close --> triggers --^   '--> Open ------------------> subscribes, backfills
 
-One re-entrant lock guards all of it. No I/O, logging or application code runs under that lock.
+One re-entrant lock guards all of it. No I/O, logging or application code runs under that lock. So an action is never
+carried out where the machine returns it: ``_assign`` only passes it on.
 
-The SDK's threads run a machine directly, with ``dispatch``. An application thread never does, since Ctrl-C could
-leave the machine half changed. It posts a trigger instead, which is safe even in a signal handler.
+The SDK's threads run a machine directly, with ``dispatch``. An application thread never does, since Ctrl-C could leave
+the machine half changed. It calls ``queue_trigger`` instead, which is safe even in a signal handler.
 """
 
 from __future__ import annotations
@@ -41,7 +42,11 @@ _CANCEL_WAIT = 2.0  # Seconds.
 
 
 class Driver:
-    """A new driver has no topics and no threads. ``opening`` gives it both."""
+    """A new driver has no topics and no threads. ``opening`` gives it both.
+
+    It winds down in three steps. ``stop`` ends the handing out, but marks still count. After ``begin_closing`` they no
+    longer do, and the last ones are flushed. The trigger CLOSE then ends the streams and the threads.
+    """
 
     def __init__(self, service: Service, options: SubscriptionOptions, make_delivery: MakeDelivery) -> None:
         self.service = service
@@ -51,28 +56,29 @@ class Driver:
         self.closed = False
         """Whether the application has closed it. After a mere stop, marks still count."""
         self.ending: Ending | None = None
-        """``None`` while it runs. It is set once."""
+        """``None`` while it runs. The first stop or failure sets it, and only ``disown`` replaces it."""
         self._make_lock_and_state()
 
     def _make_lock_and_state(self) -> None:
-        """Make the lock and all that it guards."""
+        """Make the lock and all that it guards. A forked child does this again; see ``disown``."""
         self.inbox = Inbox(self.options.max_queued, self.options.max_queued_bytes)
         self.feeds = self.inbox.feeds
         self.lock = self.inbox.lock
         self.changed = Condition(self.lock)
-        """Notified after every event, for all that wait for something other than a frame."""
+        """Notified after every event. A wait for anything but a frame, room or a timer uses this."""
         self.threads = ThreadSet(self.lock, self.changed, self._crash)
+        """All of the subscription's threads, the readers included."""
         self.streams = Streams(self.transport, self.inbox, self.changed)
         self.driver_threads = DriverThreads(self.lock, self.threads, self._tick, self._is_over)
         self._timers = Timers()
         self._triggers: deque[tuple[Feed, Trigger]] = deque()
-        self._ended: set[Feed] = set()  # Kept so that an idle thread need not ask every feed.
+        self._ended: set[Feed] = set()  # With this, `_is_over` need not ask every feed each time a thread wakes.
         self._for_application: list[Callable[[], None]] = []
 
     # For the application's threads
 
     def get(self, timeout: float | None) -> OpaqueDelivery | None:
-        """Return the next delivery, or ``None`` after the timeout or a stop. Raise a failure."""
+        """Block for the next delivery. Return ``None`` after the timeout or a stop, and raise a terminal failure."""
         deadline = None if timeout is None else monotonic() + timeout
         while True:
             try:
@@ -81,7 +87,7 @@ class Driver:
                 return None
             except Halted:
                 pass
-            except RpcError as error:
+            except RpcError as error:  # The frame is garbled.
                 self.fail(error)
             if not self.handle_halt():
                 return None
@@ -89,7 +95,11 @@ class Driver:
                 timeout = max(deadline - monotonic(), 0.0)
 
     def handle_halt(self) -> bool:
-        """Deal with whatever has halted the inbox, and return whether the loop goes on. Do not hold the lock."""
+        """Deal with whatever has halted the inbox. Return ``False`` after a stop, and raise a terminal failure.
+
+        The inbox is also halted to get an application thread here, for ``run_on_application_thread``. That work is the
+        application's code, so do not hold the lock.
+        """
         with self.lock:
             waiting = self._for_application
             self._for_application = []
@@ -111,12 +121,13 @@ class Driver:
     # For any thread
 
     def queue_trigger(self, feeds: list[Feed], trigger: Trigger) -> None:
+        """Have one of the SDK's threads pass the trigger to these topics' machines. This does not wait for that."""
         with self.lock:
             self._triggers.extend((feed, trigger) for feed in feeds)
             self.driver_threads.wakeup.notify_all()
 
     def queue_marked(self, feed: Feed) -> None:
-        """A cheaper ``post`` of MARKED. The lock must be held."""
+        """A cheaper ``queue_trigger`` for MARKED, which wakes only one thread. The lock must be held."""
         self._triggers.append((feed, Trigger.MARKED))
         self.driver_threads.wakeup.notify()
 
@@ -127,6 +138,7 @@ class Driver:
             self.inbox.halt()
 
     def wait_until(self, done: Callable[[], object], deadline: float) -> bool:
+        """Block until ``done()`` is true or the deadline has passed, and return whether it is true."""
         with self.lock:
             return self.changed.wait_until(done, deadline)
 
@@ -148,7 +160,7 @@ class Driver:
             self.changed.notify_all()
 
     def fail(self, error: BaseException) -> None:
-        """End the streams too, because of something that a replay would only bring again, such as a garbled frame."""
+        """Stop with a failure, and end the streams too. This is for a garbled frame, which a replay would repeat."""
         self.stop(error)
         self.queue_trigger(self.feeds, Trigger.CLOSE)
 
@@ -159,32 +171,37 @@ class Driver:
             self.stop()
 
     def require_running(self) -> None:
-        """Interrupt one of the SDK's own calls. It raises ``ClosedError`` after a failure too, so that nothing retries.
+        """Raise ``ClosedError`` once the subscription has ended. The SDK's own calls use this as their interrupt.
 
-        Do not let that error reach the application, for which it means a stop.
+        It raises the same after a failure, since the call might retry on the failure's own error. To the application
+        ``ClosedError`` means a stop, so do not let it get there in place of a failure.
         """
         if self.stopped:
             raise ClosedError("the subscription has ended")
 
     def _crash(self, error: ChatError) -> None:
+        """Fail the subscription because one of its threads has died."""
         self.stop(error)
-        for feed in self.feeds.copy():  # A trigger would not do, since the thread that reads those may be the one.
+        # Run the machines here. A queued trigger might never be read, since the dead thread may be the driver's.
+        for feed in self.feeds.copy():
             self.dispatch(feed, Trigger.CLOSE)
 
     def _is_over(self) -> bool:
+        """Whether every topic has ended and none can be added, so that the driver's threads may end."""
         return self.stopped and len(self._ended) == len(self.feeds)
 
     # Running the machines
 
     def dispatch(self, feed: Feed, event: Event) -> None:
-        """Run the machine on the calling thread, which must be one of the SDK's."""
+        """Run a topic's machine on the calling thread, which must be one of the SDK's."""
         with self.lock:
-            # Notices come first. If a STOP is waiting among them, this event must not open a new stream.
+            # Handle the queued triggers first. If a STOP is among them, this event must not lead to a new stream.
             self._handle_triggers()
             self._handle(feed, event)
             self.driver_threads.wake_for_work()
 
     def _tick(self) -> float:
+        """Run the machines that have a trigger or a due timer, and return when the next timer is due."""
         self._handle_triggers()
         now = monotonic()
         while feed := self._timers.pop_due(now):
@@ -196,6 +213,7 @@ class Driver:
             self._handle(*self._triggers.popleft())
 
     def _handle(self, feed: Feed, event: Event) -> None:
+        """Run one machine, pass on its actions, and wake every thread that the change concerns."""
         generation = feed.ledger.current_generation
         for action in feed.handle(event, monotonic()):
             self._assign(feed, action)
@@ -212,7 +230,7 @@ class Driver:
         self.changed.notify_all()
 
     def _assign(self, feed: Feed, action: Action) -> None:
-        """Pass a action to the thread that is to carry it out."""
+        """Pass an action to the thread that is to carry it out. A stream without a connection needs no cancelling."""
         calls = self.streams.calls.get(feed)
         match action:
             case Open():
@@ -230,21 +248,25 @@ class Driver:
                 self.driver_threads.add(partial(log.log, level, "%s", text))
 
     def _call(self, feed: Feed, call: Callable[[], Event]) -> None:
+        """Send an ACK or a probe, on a driver thread and without the lock. Then give the machine the answer."""
         with self.threads.in_call():
             answer = call()
         self.dispatch(feed, answer)
 
-    # Forks. ``_process.fork`` calls these, and says when.
+    # Forks. `_process.fork` calls these, and says when.
 
     def prepare_for_fork(self) -> None:
         self.queue_trigger(self.feeds, Trigger.FORK_BEGINS)
 
     def pause_for_fork(self, deadline: float) -> None:
+        """Wait until the deadline for the last ACKs. Then cancel the streams, and wait for their connections."""
+        # A machine that has not seen FORK_BEGINS yet could look ready before it has sent its last ACK.
         self.wait_until(self._has_handled_triggers, deadline)
         for feed in self.feeds:
             self.wait_until(partial(self._is_ready_for_fork, feed), deadline)
         self.queue_trigger(self.feeds, Trigger.FORK_PAUSES)
-        # The caller closes the fork gate next. Closing a connection has to pass that gate, so it must be done by then.
+        # `_process.fork` closes its gate once this has returned. Closing a connection has to pass that gate, so wait
+        # here until it is done.
         self.wait_until(
             lambda: self._has_handled_triggers() and not self.streams.cancelling, monotonic() + _CANCEL_WAIT
         )
@@ -253,9 +275,10 @@ class Driver:
         self.queue_trigger(self.feeds, Trigger.FORK_ENDS)
 
     def disown(self) -> None:
-        """In a forked child: fail clearly, and touch neither the parent's streams nor its lock.
+        """In a forked child, end with a clear failure, and touch neither the parent's streams nor its lock.
 
-        A thread that the child does not have may hold that lock, so the driver moves to a new one.
+        The child has only the thread that forked. Another thread may have held the lock at that moment, and will never
+        release it. So the driver moves to a new lock.
         """
         feeds = self.feeds
         self.driver_threads.disowned = True
@@ -268,7 +291,7 @@ class Driver:
         self.inbox.add(feeds)
 
     def _has_handled_triggers(self) -> bool:
-        """Whether the machines have seen every trigger, or never will."""
+        """Whether the machines have seen every trigger, or no thread is left to show them one."""
         return not self._triggers or not self.threads.running
 
     def _is_ready_for_fork(self, feed: Feed) -> bool:

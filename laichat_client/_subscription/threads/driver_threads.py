@@ -1,8 +1,8 @@
-"""The driver's own threads. They watch the timers and notices, and do the work that must not hold the lock.
+"""The driver's own threads. They watch the timers and triggers, and do the work that must not hold the lock.
 
-A quiet subscription has one of them, asleep until the next timer. When there is work, such as sending an ACK,
-that thread does it itself. First it makes sure that another thread is there to watch in its place, so
-a slow call delays nothing else. The spare thread ends once work has stopped coming.
+A quiet subscription has one of them, asleep until the next timer. When there is work, such as sending an ACK, that
+thread does it itself. First it makes sure that a spare thread is there to watch in its place, so that a slow call
+delays nothing else. The spare thread ends once work has stopped coming.
 """
 
 from __future__ import annotations
@@ -17,13 +17,14 @@ from ..._process.clock import monotonic
 from ..._process.signals import Condition
 from .thread_set import ThreadSet
 
-_SPARE_THREAD_STAYS = 0.2  # Seconds. It is longer than the ACK interval, so a busy loop starts no thread for each ACK.
+# In seconds. It is longer than the usual ACK interval, so that a busy loop does not start a thread for each ACK.
+_SPARE_THREAD_STAYS = 0.2
 
 
 class DriverThreads:
     """Callers hold the subscription's lock.
 
-    :param tick: Runs the machines that have a notice or a due timer, and returns when the next timer is due.
+    :param tick: Runs the machines that have a trigger or a due timer, and returns when the next timer is due.
     :param is_over: Whether every machine has ended, so that no further work can come.
     """
 
@@ -31,7 +32,7 @@ class DriverThreads:
         self, lock: threading.RLock, threads: ThreadSet, tick: Callable[[], float], is_over: Callable[[], bool]
     ) -> None:
         self.wakeup = Condition(lock)
-        """Notify this after adding a notice, or a timer that is earlier than all others."""
+        """Notify this after queueing a trigger, or a timer that is earlier than all others."""
         self._lock = lock
         self._threads = threads
         self._tick = tick
@@ -41,13 +42,18 @@ class DriverThreads:
         self._idle = 0  # The threads that have no work, whether or not they are waiting yet.
         self._last_work_at = 0.0
         self.disowned = False
+        """Set in a forked child, without the lock. It puts the threads to sleep for good."""
 
     def start_thread(self) -> None:
         self._threads.start("driver", self._serve)
         self._idle += 1
 
     def add(self, work: Callable[[], None]) -> None:
-        """Queue some work. A driver thread finds it by itself; any other thread must then call ``wake_for_work``."""
+        """Queue some work, and wake nobody.
+
+        A thread that is running ``tick`` finds the work by itself. Any other caller must call ``wake_for_work`` next,
+        as ``Driver.dispatch`` does.
+        """
         self._work.append(work)
 
     def wake_for_work(self) -> None:
@@ -69,7 +75,8 @@ class DriverThreads:
                     return None
                 if self._idle == 1:
                     self._start_spare_thread()
-                # The other threads may be asleep with no timeout. One must watch the timers while this one is busy.
+                # The other threads may be asleep without a timeout. If there is more work, or a timer to watch while
+                # this thread is busy, wake one.
                 if len(self._work) > 1 or self._next_timer_at < math.inf:
                     self.wakeup.notify()
                 self._last_work_at = monotonic()
@@ -78,16 +85,16 @@ class DriverThreads:
                 self._idle -= 1
 
     def _start_spare_thread(self) -> None:
-        # A process at its limit of threads can start none, nor can early releases of Python 3.12 at exit:
+        # A process at its limit of threads cannot start one. Nor can early releases of Python 3.12, at exit:
         # https://github.com/python/cpython/issues/113964
-        # The timers then wait for this work, which is better than leaving marks unsent and a stream open.
+        # Go on without the spare. The timers wait for this work, which is better than leaving marks unsent.
         with contextlib.suppress(RuntimeError):
             self.start_thread()
 
     def _wait_for_work(self) -> bool:
         while True:
-            # Under gevent these threads are greenlets, which a forked child inherits. They must never
-            # run there, and must not end either, since `threading` would then print a traceback.
+            # Under gevent these threads are greenlets, which a forked child inherits. They must not act on the parent's
+            # streams there. They must not end either, or `threading` prints a traceback. So they sleep.
             self.wakeup.wait_until(lambda: not self.disowned)
             self._next_timer_at = self._tick()
             if self._work:

@@ -36,8 +36,8 @@ _AFTER_A_FORK = "after a fork that ran no hooks"
 def as_outage(error: ChatError) -> ChatError:
     """Return the error to report for a stream that has ended after such a fork.
 
-    Missing bytes can look like a garbled message, a huge one, or a bad answer, which would end the subscription.
-    So those count as outages. If the error was real, the next stream meets it again.
+    Missing bytes can look like a garbled message, a huge one, or a bad answer. Any of those would end the subscription,
+    so report an outage instead. If the error was real, the next stream meets it again.
     """
     if not isinstance(error, (RpcError, MessageTooLargeError)):
         return error
@@ -48,7 +48,7 @@ def as_outage(error: ChatError) -> ChatError:
 
 
 class HistoryRelay:
-    """Serves one stream, on its reader's thread."""
+    """Serves the rest of one stream, on its reader's thread."""
 
     def __init__(self, driver: Driver, feed: Feed, backfill: Backfill, open_action: Open) -> None:
         self._driver = driver
@@ -59,20 +59,22 @@ class HistoryRelay:
         self._read_ahead: Iterator[bytes] = iter(())  # The messages after that one. A backlog comes by the page.
 
     def run(self, frames: Iterator[bytes]) -> None:
-        """Relay until the machine has no more use for the stream's messages. Raise to end the stream."""
+        """Relay until the feed stops accepting this stream's messages. An error that this raises ends the stream."""
         for number, frame in enumerate(frames):
             try:
                 if number == 0:
                     self._find_start()
                 self._follow(decode(frame))
             except ChatError:
-                # After a rejected ACK, the machine waits for the stream's status. A new stream could evict a successor.
+                # If the feed has stopped accepting, an ACK may have been rejected, and the machine needs the stream's
+                # status. Raising would make it reconnect, which could evict a subscriber that has taken over.
                 if self._feed.accepting:
                     raise
             if not self._feed.accepting:
                 return
 
     def _find_start(self) -> None:
+        """Decide after which sequence History takes over, and check that no restore has removed it."""
         with self._driver.lock:
             start = self._feed.safe_start()
         if start is None:
@@ -84,9 +86,10 @@ class HistoryRelay:
             raise UnavailableError("the database was restored") from None
 
     def _follow(self, frame: pb.DeliveryMessage) -> None:
+        """Queue History's messages up to and including the one that this frame brings."""
         feed = self._feed
         goal = frame.message
-        if not goal.sequence:  # A marker has none.
+        if not goal.sequence:  # The frame has no message.
             return
         if feed.catching_up:
             with self._driver.lock:

@@ -23,20 +23,26 @@ _NEW_TOPIC_INTERVAL = 3.0
 
 
 def open_topics(driver: Driver, topics: list[Topic], deadline: float, *, follow_new: bool) -> None:
-    """Return once every topic is ready. After an error, the caller must close the driver."""
+    """Start the threads, and block until every topic is ready. After an error, the caller must close the driver.
+
+    :param follow_new: Whether to go on watching for new topics.
+    """
     greenlets.refuse_eventlet()
-    driver.options.reconnect.delay(1)  # This imports tenacity now. Later it would happen under the lock.
-    timeout = max(deadline - monotonic(), 0.0)  # Taken first, so that a slow after= function uses none of it.
+    # The first use of a backoff imports tenacity. Do that now, or it would happen under the lock, at a reconnect.
+    driver.options.reconnect.delay(1)
+    # Work out the time that is left before the after= function runs, so that a slow function uses none of it.
+    timeout = max(deadline - monotonic(), 0.0)
     feeds = _new_feeds(driver, topics, timeout)
     with driver.lock:
-        # List the driver first, and look at the client second. A client that is closing does the reverse,
-        # so at least one of the two sees the other.
+        # List the driver first, and check the client second. `lifecycle.close_client` does the reverse. So if the
+        # client is being closed now, either it finds this driver or this check raises.
         fork.add_stream_owner(driver)
         driver.transport.require_open()
         driver.require_running()
         driver.driver_threads.start_thread()
         _start(driver, feeds)
-    for feed in feeds:  # The timeout starts again with each topic, so that many do not need a longer one.
+    # Each topic gets the whole timeout, so that the caller need not raise it for many topics.
+    for feed in feeds:
         _wait_until_ready(driver, feed, monotonic() + timeout)
     deadline = monotonic() + _HEAD_WAIT
     for feed in feeds:
@@ -46,6 +52,7 @@ def open_topics(driver: Driver, topics: list[Topic], deadline: float, *, follow_
 
 
 def _wait_until_ready(driver: Driver, feed: Feed, deadline: float) -> None:
+    """Wait for a topic's first generation. After the deadline, raise the error that has kept it from beginning."""
     if not driver.wait_until(lambda: feed.ledger.generation or driver.stopped, deadline):
         raise copy.copy(feed.machine.last_error or feed.machine.not_ready())
     if not feed.ledger.generation and (ending := driver.ending):
@@ -62,7 +69,7 @@ def _wait_until_settled(driver: Driver, feed: Feed, deadline: float) -> None:
 
 
 def _new_feeds(driver: Driver, topics: list[Topic], timeout: float | None) -> list[Feed]:
-    """This may run the application's ``after=`` function, so the lock must not be held.
+    """Make a feed for each topic. This may run the application's ``after=`` function, so do not hold the lock.
 
     ``timeout`` is that of ``subscribe``, or ``None`` for topics that ``ALL_TOPICS`` has found later.
     """
@@ -96,17 +103,20 @@ def _new_feed(driver: Driver, topic: Topic, position: int | None, timeout: float
 
 
 def _start(driver: Driver, feeds: list[Feed]) -> None:
-    """The lock must be held."""
-    if driver.stopped:  # The STOP has been posted without these topics, so they would never end.
+    """Add the feeds, start their readers, and have their machines open the first streams. The lock must be held."""
+    if driver.stopped:
+        # STOP has gone to the topics that were there at the time. These would miss it, and never end.
         return
     driver.inbox.add(feeds)
     for feed in feeds:
         driver.threads.start(f"reader-{feed.topic.slug}", Reader(driver, feed).run)
-    # A fork that is under way has not told these topics of its beginning, but will tell them of its end.
+    # If a fork is under way, these topics have missed FORK_BEGINS, so send it now. They will get FORK_ENDS with the
+    # others: `_process.fork` counts a fork as over before it resumes the subscriptions.
     driver.queue_trigger(feeds, Trigger.FORK_BEGINS if fork.is_under_way() else Trigger.TICK)
 
 
 def _watch_for_topics(driver: Driver) -> None:
+    """The thread of ``ALL_TOPICS``. It waits out outages, and fails the subscription on a permanent error."""
     known = {feed.topic.id for feed in driver.feeds}
     scope = Scope(FOREVER, driver.require_running, patient=True, ambiguous_grace=FOREVER)
     while not driver.wait_until(lambda: driver.stopped, monotonic() + _NEW_TOPIC_INTERVAL):
@@ -117,11 +127,11 @@ def _watch_for_topics(driver: Driver) -> None:
         except ChatError as error:
             driver.stop(error)
             return
-        # Copy them, since a topic that is part of a response keeps the whole list in memory.
+        # Copy each topic. As a piece of the response, it would keep the whole list in memory.
         found = [copy.deepcopy(topic) for topic in listed if topic.id not in known]
         known.update(topic.id for topic in found)
         if found and callable(driver.options.after):
-            # The function may use a database connection that belongs to the application's thread.
+            # The after= function may use a database connection that only the application's thread may touch.
             driver.run_on_application_thread(partial(_add_new, driver, found))
         elif found:
             _add_new(driver, found)

@@ -1,4 +1,8 @@
-"""A topic's reader thread. It opens the streams that the machine asks for, and feeds the inbox."""
+"""A topic's reader thread. It opens each stream that the machine asks for, and puts its frames into the inbox.
+
+Each stream has a connection of its own. The reader decides nothing about reconnecting: it reports how the stream ended,
+and waits for the next ``Open``. To cancel a stream, another thread closes its connection.
+"""
 
 from __future__ import annotations
 
@@ -21,8 +25,9 @@ from .driver import Driver
 from .history_relay import HistoryRelay, as_outage
 
 _SMALLEST_WINDOW = 64 << 10
-# Asking the kernel about forks for every frame would slow a backlog by over a tenth. A child needs longer than
-# this many seconds to start gRPC's threads, so it has taken nothing from before a frame that comes sooner.
+# Asking the kernel about forks for every frame would slow a backlog by over a tenth. So ask at most once in this many
+# seconds. A child needs longer than that to start gRPC's threads, so it cannot have taken any bytes from before a frame
+# that arrives so soon after the last check.
 _LOOK_INTERVAL = 50e-6
 
 
@@ -55,7 +60,7 @@ class Reader:
     def _read(self, open_action: Open) -> None:
         """Read one stream. It always ends by raising."""
         bearer = self._token(open_action)
-        # The topics share the memory that gRPC reads ahead into.
+        # gRPC reads ahead of us by this many bytes. Divide its allowance among the topics, to bound the total.
         window = max(WINDOW_BYTES // len(self._driver.feeds), _SMALLEST_WINDOW)
         with fork.gate, closing(Connection(self._endpoint, window)) as connection:
             self._streams.attach(self.feed, open_action, connection)
@@ -72,18 +77,22 @@ class Reader:
                 raise
 
     def _read_frames(self, frames: Iterator[bytes], open_action: Open, watch: ForkWatch | None) -> None:
+        """Read the ready marker, backfill if there is a position, and then queue frames until the stream ends."""
         if not decode(next(frames)).ready:
             raise RpcError("the stream did not begin with the ready marker", "INTERNAL")
+        # Keep the lock across both calls, so that no other thread sees a delivering machine with a feed that is not.
         with self._driver.lock:
             self._driver.dispatch(self.feed, Ready(open_action.stream))
             self.feed.begin_stream()
         if open_action.after is not None:
             self._backfill.run(open_action, open_action.after)
+        # This returns only after a fork that ran no hooks. For most streams it is the last step, and ends by raising.
         first_after_fork = self._queue_until_fork(frames, watch)
         HistoryRelay(self._driver, self.feed, self._backfill, open_action).run(chain([first_after_fork], frames))
         self._queue_until_fork(frames, watch=None)  # The feed discards these. Only the stream's status is left to read.
 
     def _token(self, open_action: Open) -> Bearer:
+        """Get the stream's token. A fork does not wait for a reader that is in here; see ``Driver``."""
         self._streams.in_token_provider.add(self.feed)
         try:
             return self._endpoint.auth.bearer(open_action.reuse_token)
@@ -91,7 +100,7 @@ class Reader:
             self._streams.in_token_provider.discard(self.feed)
 
     def _queue_until_fork(self, frames: Iterator[bytes], watch: ForkWatch | None) -> bytes:
-        """Put frames into the inbox. Return the first that arrives after a fork, as a gap may precede it."""
+        """Put frames into the inbox. Return the first that arrives after a fork, as some may be missing before it."""
         feed = self.feed
         inbox = self._driver.inbox
         turn = reader_turns.of_this_process()
@@ -113,11 +122,12 @@ class Reader:
         raise AssertionError("a stream ends by raising")
 
     def _catch_up(self, frame: bytes, now: float) -> None:
-        """Take a frame of a stream that has not reached the seam. Usually its first frame does."""
+        """Handle a frame of a stream that has not reached the seam. Usually only the first frame comes here."""
         decoded = decode(frame)
         with self._driver.lock:
             is_new = self.feed.catch_up(decoded, now)
             if decoded.message.sequence == self.feed.ledger.stream_first:
-                self._driver.changed.notify_all()  # It shows the cursor, which a flush may be waiting for.
+                # The first frame shows where the cursor is, and a flush may be waiting to learn that.
+                self._driver.changed.notify_all()
             if is_new:
                 self._driver.inbox.put((self.feed, frame, now))

@@ -28,6 +28,7 @@ class ReaderTurns:
         self._next_in_line = threading.Lock()  # Only its holder polls, and the other readers sleep.
 
     def take(self, feed: Feed) -> None:
+        """Wait until the holder has gone quiet or has had its time, and then become the holder."""
         if not self._next_in_line.acquire(timeout=_LONGEST_WAIT):
             return
         try:
@@ -39,12 +40,14 @@ class ReaderTurns:
             self._next_in_line.release()
 
     def forget(self, feed: Feed) -> None:
-        """Call when a topic's reader ends. As the holder, it would keep its whole subscription in memory."""
+        """Call this when a topic's reader ends. If its feed stayed the holder, the subscription could not be freed."""
         if self.holder is feed:
             self.holder = None
 
 
-_by_process: dict[int, ReaderTurns] = {}  # A forked child must not inherit a lock that is held.
+# All subscriptions of a process share the GIL, so they share the turns. A forked child gets new ones, since it may have
+# inherited the parent's lock while that was held.
+_by_process: dict[int, ReaderTurns] = {}
 
 
 def of_this_process() -> ReaderTurns:

@@ -1,7 +1,8 @@
-"""The unary calls that go with a stream, and the connection that each one takes.
+"""The ACKs and probes of one stream, and which connection each takes.
 
-HAProxy holds every answer on a connection behind a stream that is not being read. So a call that must
-get through while the reader is busy uses the client's shared connection.
+There are two connections: the stream's own, and the one that all of the client's calls share. HAProxy holds back every
+answer on a connection whose stream is not being read. So a call that must get through while the reader is busy takes
+the shared one.
 """
 
 from __future__ import annotations
@@ -19,7 +20,7 @@ from ..._transport.transport import Transport
 from ...errors import ChatError, DeadlineExceededError, RpcError, TokenError
 from ..rules.events import AckAnswered, Acknowledge, Probe, ProbeAnswered, ProbeKind
 
-_BRIEF_WAIT = 1.0
+_BRIEF_WAIT = 1.0  # Seconds.
 
 
 @dataclass(frozen=True)
@@ -29,15 +30,18 @@ class StreamCalls:
     transport: Transport
     topic_id: str
     connection: Connection
-    """The stream's own."""
+    """The stream's own connection."""
 
     def acknowledge(self, ack: Acknowledge) -> AckAnswered:
+        """Send the ACK on the shared connection, and if that fails, on the stream's. ``rules.acks`` has more."""
         timeout = self.transport.timeout
-        # Only half the time, so that a flush outlasts a shared connection that has gone silent.
+        # Give this try half of the timeout. If the shared connection has gone silent, the other half is left for the
+        # stream's connection, and a flush still succeeds in time.
         first = self._send_ack(ack, ack.deadline - timeout / 2, shared=True)
         if first.error is None or isinstance(first.error, TokenError):
             return first
-        # Behind a TCP balancer, only the replica that serves the stream may know its id. So this answer counts.
+        # Behind a TCP balancer, the shared connection may lead to another replica, which does not know this stream. So
+        # try the stream's own connection, and go by its answer.
         wait = min(timeout, _BRIEF_WAIT) if ack.brief else timeout
         second = self._send_ack(ack, monotonic() + wait, shared=False)
         if ack.brief and isinstance(second.error, DeadlineExceededError):
@@ -85,7 +89,8 @@ class StreamCalls:
         *,
         shared: bool,
     ) -> rpc.Response:
-        # A cancelled stream's call fails at once on its own connection, and asks for no new token.
+        # Once the stream is cancelled, its calls are of no use. Send them to its closed connection, where they fail at
+        # once, and do not ask the provider for a token.
         cancelled = self.connection.closed
         if shared and not cancelled:
             return self.transport.call_once(method, request, deadline, reuse_token=reuse_token)

@@ -1,4 +1,4 @@
-"""Each topic's stream as other threads see it: the one that its reader is to open, and the one that is open."""
+"""Where the driver and the readers meet: the stream that each reader is to open next, and the one that it has open."""
 
 from __future__ import annotations
 
@@ -20,9 +20,9 @@ class Streams:
         self.calls: dict[Feed, StreamCalls] = {}
         """For each topic whose stream has a connection, the calls that go with it."""
         self.in_token_provider: set[Feed] = set()
-        """The topics whose reader is in the token provider, and so has no channel yet. Readers write it unlocked."""
+        """The topics whose reader is getting a token, and so has no connection yet. Readers write it unlocked."""
         self.cancelling = 0
-        """How many cancelled streams still have a connection to close."""
+        """How many cancelled streams still have a connection to close. A fork waits for this to reach 0."""
         self._transport = transport
         self._inbox = inbox
         self._changed = changed
@@ -31,7 +31,7 @@ class Streams:
     # For the readers
 
     def next_open(self, feed: Feed) -> Open | None:
-        """Wait until the machine wants a stream. Return ``None`` once it has ended."""
+        """Block until the machine wants a stream. Return ``None`` once the topic has ended."""
         with self._inbox.lock:
             self._inbox.reader_wakeups[feed].wait_until(lambda: feed in self._to_open or feed.ended)
             return None if feed.ended else self._to_open.pop(feed)
@@ -49,7 +49,7 @@ class Streams:
         self._inbox.wake_reader(feed)
 
     def cancel(self, feed: Feed, silent: bool) -> Callable[[], None]:
-        """Forget the topic's stream, and return the work of closing its connection."""
+        """Forget the topic's stream, and return the work of closing its connection, to be run without the lock."""
         self.cancelling += 1
         return partial(self._close, self.calls.pop(feed).connection, silent)
 

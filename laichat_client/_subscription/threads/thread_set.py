@@ -39,12 +39,13 @@ class ThreadSet:
             self.running.add(thread)
 
     def guard(self, work: Callable[[], None]) -> None:
-        """Run the work, and report what it raises. Otherwise the application would wait for a thread that is gone."""
+        """Run the work. If it raises, fail the subscription, or the application would wait for a dead thread."""
         try:
             work()
         except BaseException as error:
             greenlets.forward_interrupt(error)
-            # Give the place and not the error's text, which may come from a token provider and hold a token.
+            # Report where the error was raised, but not its text. That may come from a token provider, and hold a
+            # token.
             place = traceback.extract_tb(error.__traceback__)[-1]
             cause = f"{type(error).__name__} at {place.filename}:{place.lineno}"
             self._on_crash(ChatError(f"a thread of the subscription died of {cause}"))
@@ -64,10 +65,10 @@ class ThreadSet:
             self._in_call.discard(thread)
 
     def join(self) -> None:
-        """Wait for the threads after CLOSE. The interpreter can hang at exit while a reader is still inside gRPC."""
+        """Wait for the threads to end, after CLOSE. The interpreter can hang at exit if a reader is still in gRPC."""
         seen: set[threading.Thread] = set()
-        # Wait on the condition before joining. This may run in a signal handler that has interrupted the
-        # lock's holder, and only the condition releases the lock then. The threads need it in order to end.
+        # Wait on the condition first, and join second. This may run in a signal handler that has interrupted the lock's
+        # holder. The threads need the lock in order to end, and only waiting on the condition releases it.
         while self._wait_for_a_thread(seen):
             pass
         for thread in seen - self.running:

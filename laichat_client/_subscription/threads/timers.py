@@ -22,7 +22,7 @@ class Timers:
     def set(self, feed: Feed, at: float) -> None:
         """Make sure that the topic is due by this time.
 
-        A timer that moves later keeps its old entry. That costs one early TICK, after which the machine sets it again.
+        If the timer has moved later, the old entry stays. That costs one early TICK, after which it is set again.
         """
         if at < self._due_at.get(feed, math.inf):
             self._due_at[feed] = at
