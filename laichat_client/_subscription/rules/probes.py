@@ -36,7 +36,7 @@ class Probes:
         self._interval = interval
         self._timeout = timeout
         self._patience = 1.0  # It multiplies both the interval and the timeout.
-        self._handed_out_before_silence = 0
+        self._handed_out_before_silence = 0  # The furthest that a dropped stream got. A replay up to there is not new.
         self.start_stream(0)
 
     def start_stream(self, stream: int) -> None:
@@ -75,7 +75,7 @@ class Probes:
         self.in_flight = None
         self.suspected_at = now
         self.next_at = now
-        # Looking for a withheld message needs a sequence to look after. Without one, find the head first.
+        # To look for a withheld message, the probe needs a sequence to start from. Without one, find the head first.
         knows_a_sequence = self._ledger.stream_first or self.head is not None
         self._next_kind = ProbeKind.NEXT if knows_a_sequence else ProbeKind.HEAD
         return now + self._timeout * self._patience
@@ -83,20 +83,20 @@ class Probes:
     def probe_head(self, now: float, *, reuse_token: bool, reader_busy: bool) -> Probe:
         """Return a new stream's first probe. Later probes look for messages beyond the head that it finds."""
         self.head_answered = False
-        return self._send(ProbeKind.HEAD, now + self._timeout, reuse_token, reader_busy)
+        return self._new_probe(ProbeKind.HEAD, now + self._timeout, reuse_token, reader_busy)
 
     def ping(self, now: float) -> Probe:
         """Return a cheap call, with which the machine finds out whether the server takes the token."""
-        return self._send(ProbeKind.PING, now + self._timeout, reuse_token=False, reader_busy=False)
+        return self._new_probe(ProbeKind.PING, now + self._timeout, reuse_token=False, reader_busy=False)
 
     def probe_suspect(self, now: float, deadline: float, *, reader_busy: bool) -> Probe:
         """Return the next probe for a suspect stream."""
         if self._next_kind is not ProbeKind.PING:
             # Give History half of the time. If it is slow, the other half is left for the cheap call.
             deadline = (now + deadline) / 2
-        return self._send(self._next_kind, deadline, reuse_token=False, reader_busy=reader_busy)
+        return self._new_probe(self._next_kind, deadline, reuse_token=False, reader_busy=reader_busy)
 
-    def _send(self, kind: ProbeKind, deadline: float, reuse_token: bool, reader_busy: bool) -> Probe:
+    def _new_probe(self, kind: ProbeKind, deadline: float, reuse_token: bool, reader_busy: bool) -> Probe:
         ledger = self._ledger
         # Choose the sequence after which any message should have come from the stream. While the stream is repeating a
         # backfill, that is as far as it has got.

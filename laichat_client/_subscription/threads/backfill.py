@@ -2,7 +2,7 @@
 
 A stream can only start at the server's cursor. So to start anywhere else, the reader subscribes, leaves the stream
 unread, and queues the messages from History first. Because it subscribes first, no message can fall between the two.
-The ledger then drops what the stream repeats.
+Afterwards it discards what the stream repeats.
 
 A restore of the service's database gives old sequences to new messages. Reading on from the same sequence would skip
 those. So the position is checked by a message's id before each backfill, and again with each page.
