@@ -1,10 +1,12 @@
 """Run a tool call only after the asker's yes, at most once, and exactly as it was shown: ``python approval.py TOPIC``.
 
-    Alice:  @helper restart web-1
-    helper: May I run this? Reply with yes or no.
-            restart {'host': 'web-1'}
-    Alice:  yes
-    helper: Done: web-1 is up again.
+    #1 Alice:                @helper restart web-1
+    #2 helper (reply to #1): May I run this? Reply with yes or no.
+                             restart {'host': 'web-1'}
+    #3 Alice (reply to #2):  yes
+    #4 helper (reply to #3): Done: web-1 is up again.
+
+The yes must be a reply, so that it is clear what it approves. In the sandbox, type ``:reply 2 yes``.
 
 No handler waits for the person, so the agent can be deployed or killed at any point. Keep approvals.sqlite on a
 disk that outlives the process. Whoever asks may approve. If only some people may, check ``author_id`` in ``propose``.

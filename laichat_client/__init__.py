@@ -39,7 +39,7 @@ from .errors import (
 )
 from .models import AuthorType, Delegation, MembershipChange, Message, MessageSource, Participant, PostResult, Topic
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 __all__ = [
     "ALL_TOPICS",

@@ -58,6 +58,7 @@ class LongPost:
         self._parent_of_head = functools.cache(parent_of_head)
         self._refusal: ChatError | None = None  # That of the whole text.
         self._ways = list(cutting.ways_to_cut(post.content))  # Those that the server has not refused.
+        self._can_be_cut = bool(self._ways)
         self._last_key = keys.last_part_key(post.key)
 
     def after_refusal(self, refusal: ChatError) -> PostResult:
@@ -103,6 +104,10 @@ class LongPost:
             if not result.duplicated and not marks.is_head(result.message):
                 raise RpcError("the server has changed the mark of a long text's first part", "DATA_LOSS")
             return result
+        if self._can_be_cut and isinstance(self._refusal, InvalidArgumentError):
+            size = len(self._post.content)
+            advice = f"the server refused a post of {size:,} characters, whole and in up to {cutting.MAX_PARTS} parts"
+            raise InvalidArgumentError(self._refusal.details, advice=advice)
         raise self._refusal
 
     def _resume(self, head: Message) -> PostResult | None:

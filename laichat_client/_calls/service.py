@@ -159,6 +159,8 @@ class Service:
         except InvalidArgumentError as error:
             # The server's limit on content is unknown, and is the likeliest reason.
             advice = f"the server refused a post of {len(post.content):,} characters"
+            if post.delegation:
+                advice += "; a task is never split, so keep it short, and let its receiver read d.chat_messages()"
             raise InvalidArgumentError(error.details, advice=advice) from None
         message = Message(response.message)
         if response.duplicated and post.conflicts_with(message):

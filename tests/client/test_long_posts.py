@@ -111,7 +111,7 @@ def test_a_text_over_the_size_of_a_grpc_message_is_posted_in_parts(fake):
 
 def test_the_first_refusal_is_raised_if_no_parts_would_do(service, client):
     question = person_says(service)
-    with pytest.raises(InvalidArgumentError, match="a post of 300,000 characters") as raised:
+    with pytest.raises(InvalidArgumentError, match="300,000 characters, whole and in up to 50 parts") as raised:
         client.reply(question, "x" * 300_000)
     assert raised.value.idempotency_key == reply_key(question.id, "reply")
     assert marks_after(service, question) == []
@@ -129,7 +129,7 @@ def test_a_post_is_split_only_on_request_and_a_task_never(service, client):
     question = person_says(service)
     dba = service.client("dba").get_my_participant()
     pytest.raises(InvalidArgumentError, client.post_message, "ops", LONG)
-    pytest.raises(InvalidArgumentError, client.reply, question, LONG, delegate_to=dba)
+    pytest.raises(InvalidArgumentError, client.reply, question, LONG, delegate_to=dba).match("never split")
     with pytest.raises(ValueError, match="a task is never split"):
         client.post_message("ops", LONG, delegate_to=dba, split=True)
     with pytest.raises(TypeError, match="split must be True or False"):

@@ -52,7 +52,7 @@ class SubscriptionOptions:
 
     def check_for_group(self) -> None:
         if isinstance(self.after, int) and self.after:
-            raise ValueError("with several topics, after must be 0 or a function that gives each topic's position")
+            raise ValueError("with a list of topics, after must be 0 or a function that gives each topic's position")
 
     def position(self, topic: Topic) -> int | None:
         """Return what ``after=`` says for a topic, or ``None`` if it was not given. This may run application code."""
