@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 from .. import _arguments as checks
 from .._arguments import NOT_GIVEN, TopicLike
 from .._client import Client, service_of, topic_list
+from .._process.clock import monotonic
 from .._process.event_loop import ApplicationLoop, HandlerLoop, is_cancelled_by_anyio, shield_from_anyio
 from .._process.signals import SIGNAL_CHECK_INTERVAL
 from .._process.threads import in_thread
@@ -23,7 +24,7 @@ from ..models import Topic
 from .failures import FailurePolicy
 from .routing import Handlers, Kind, Route, check_handler, compile_pattern
 from .runner import AgentHealth, Runner, Settings
-from .stop_signals import ignoring_copy_of_ctrl_c, stopping_on_free_signals, stopping_on_signals
+from .stop_signals import ONE_STOP, ignoring_copy_of_signal, stopping_on_free_signals, stopping_on_signals
 
 log = logging.getLogger("laichat_client.agent")
 
@@ -246,9 +247,9 @@ class Agent:
     async def serve(self) -> None:
         """Like ``run``, but async handlers run on the caller's event loop, and the agent never blocks that loop.
 
-        Cancelling it stops the agent, waits for the running handlers, and then raises. Cancelling an agent that was
-        told to stop already abandons them. anyio's cancel scopes and deadlines never abandon them, so use
-        ``drain_timeout`` there.
+        Cancelling it stops the agent, waits for the running handlers, and then raises. Cancelling it after ``stop``
+        abandons them, and so does cancelling it again a second or more later. anyio's cancel scopes and deadlines
+        never abandon them, so use ``drain_timeout`` there.
 
         It handles a signal only if the application has no handler for it. One signal stops every agent that serves.
         """
@@ -294,7 +295,7 @@ class Agent:
         """Stop, wait, and raise what ``run`` would."""
         assert self._runner
         try:
-            with ignoring_copy_of_ctrl_c(error):
+            with ignoring_copy_of_signal(error):
                 self._runner.stop()
                 self._runner.wait()
         finally:
@@ -318,8 +319,8 @@ class Agent:
         runner.stop()
         try:
             if not self._loop.is_closed():
-                with ignoring_copy_of_ctrl_c(error):
-                    await _outlast_cancellation(runner, runner.wait)
+                with ignoring_copy_of_signal(error):
+                    await _outlast_cancellation(runner, runner.wait, isinstance(error, asyncio.CancelledError))
         finally:
             await self._end_on_loop(runner)
 
@@ -410,14 +411,16 @@ def _names(topic: TopicLike) -> set[str]:
     return {topic.id, topic.slug.lower()} if isinstance(topic, Topic) else {checks.topic_name(topic).lower()}
 
 
-async def _outlast_cancellation(runner: Runner, blocking: Callable[[], None]) -> None:
+async def _outlast_cancellation(runner: Runner, blocking: Callable[[], None], was_cancelled: bool = False) -> None:
     """Run a blocking method of the runner on a thread, and wait for it even if this coroutine is cancelled.
 
     A cancellation stops the agent, and is raised once the method has returned. If it were raised at once, the
-    application could end its loop while handlers were still running on it.
+    application could end its loop while handlers were still running on it. ``was_cancelled`` says that a
+    cancellation has just ended the application's ``async with`` block.
     """
     finished = in_thread(blocking)
     cancellation = None
+    first_cancelled_at = monotonic() if was_cancelled else None
     while not finished.done():
         with shield_from_anyio() if runner.is_stopping() else nullcontext():
             try:
@@ -426,10 +429,14 @@ async def _outlast_cancellation(runner: Runner, blocking: Callable[[], None]) ->
                 await asyncio.wait([finished], timeout=SIGNAL_CHECK_INTERVAL)
             except asyncio.CancelledError as error:
                 # A second request to stop abandons the handlers. A stop that a failure caused is not a first request:
-                # after a takeover, a task group may cancel an agent that is draining, and nobody meant to hurry. Nor
-                # does anyio count, since it repeats one cancellation at every await.
+                # after a takeover, a task group may cancel an agent that is draining, and nobody meant to hurry.
                 is_second_request = cancellation is not None or runner.was_told_to_stop()
-                runner.stop(hurry=is_second_request and not is_cancelled_by_anyio())
+                # One request can come several times. An application that cancels on a signal cancels again on the
+                # signal's copy, and anyio repeats one cancellation at every await.
+                is_copy = first_cancelled_at is not None and monotonic() - first_cancelled_at < ONE_STOP
+                runner.stop(hurry=is_second_request and not is_copy and not is_cancelled_by_anyio())
+                if first_cancelled_at is None:
+                    first_cancelled_at = monotonic()
                 cancellation = error
     finished.result()
     if cancellation:

@@ -83,7 +83,11 @@ class Directory:
 
     def command_for_me(self, message: Message, arrived_at: float) -> commands.Command | None:
         text = message.content
-        command = commands.parse(text, self._names_since(arrived_at) if commands.may_be_addressed(text) else [])
+        names = []
+        if commands.may_be_addressed(text):
+            names = self._names_since(arrived_at)
+            self.require_name()
+        command = commands.parse(text, names)
         return command if command and command.is_for_me else None
 
     def _names_since(self, arrived_at: float) -> list[str]:

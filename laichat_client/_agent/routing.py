@@ -46,7 +46,7 @@ class Route:
     @property
     def routes_by_name(self) -> bool:
         """Whether a filter looks for the agent's name in the text. An agent without a name then refuses to start."""
-        return self.mentioned or self.to_me
+        return self.mentioned or self.to_me or self.command is not None
 
     def shadows(self, later: Route) -> bool:
         """Whether this route has the same filters as a later one, and so takes all its messages."""

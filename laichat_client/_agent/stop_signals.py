@@ -21,7 +21,7 @@ from .._process.clock import monotonic
 from .._process.signals import STOP_SIGNALS, on_main_thread
 from .runner import Phase, Runner
 
-_ONE_STOP = 1.0
+ONE_STOP = 1.0
 """Signals within this many seconds of the first are copies of it."""
 _WAIT_FOR_COPY = 0.4  # uv passes SIGINT on after 0.2 s.
 
@@ -44,7 +44,7 @@ class SignalHandler:
         is_first = self._first_signal_at is None
         if self._first_signal_at is None:
             self._first_signal_at = now
-        elif now - self._first_signal_at < _ONE_STOP:
+        elif now - self._first_signal_at < ONE_STOP:
             return
         for runner in list(self.runners):
             runner.stop(hurry=not is_first, by_signal=True)
@@ -112,30 +112,33 @@ def stopping_on_free_signals(runner: Runner) -> Iterator[SignalHandler]:
 
 
 @contextmanager
-def ignoring_copy_of_ctrl_c(error: BaseException | None) -> Iterator[None]:
-    """Ignore SIGINT for the first second of the drain at the end of ``with agent``, if Ctrl-C has ended that block.
+def ignoring_copy_of_signal(error: BaseException | None) -> Iterator[None]:
+    """Ignore stop signals for the first second of the drain at the end of ``with agent``, if one may have ended it.
 
     ``error`` is the exception that ended the block. An agent in the background installs no signal handler, so the copy
-    of that Ctrl-C would raise ``KeyboardInterrupt`` again, and cut the drain short.
+    of that signal would raise the same exception again, and cut the drain short.
     """
-    previous = signal.getsignal(signal.SIGINT)
-    # asyncio.run() turns Ctrl-C into a cancellation.
-    may_be_ctrl_c = isinstance(error, (KeyboardInterrupt, asyncio.CancelledError))
-    if not (may_be_ctrl_c and on_main_thread() and callable(previous) and _is_default(previous)):
-        yield
-        return
+    previous = {number: signal.getsignal(number) for number in STOP_SIGNALS} if on_main_thread() else {}
     began = monotonic()
 
-    def pass_on_later_signals(number: int, frame: FrameType | None) -> None:
-        if monotonic() - began >= _ONE_STOP:
-            previous(number, frame)
+    def may_have_raised(handler: object) -> bool:
+        if isinstance(error, asyncio.CancelledError):  # asyncio.run() turns Ctrl-C into a cancellation.
+            return _is_default(handler)
+        return isinstance(error, (KeyboardInterrupt, SystemExit))
 
-    signal.signal(signal.SIGINT, pass_on_later_signals)
+    def pass_on_later_signals(number: int, frame: FrameType | None) -> None:
+        if monotonic() - began >= ONE_STOP:
+            handlers[number](number, frame)
+
+    handlers = {int(number): one for number, one in previous.items() if callable(one) and may_have_raised(one)}
+    for number in handlers:
+        signal.signal(number, pass_on_later_signals)
     try:
         yield
     finally:
-        if signal.getsignal(signal.SIGINT) is pass_on_later_signals:
-            signal.signal(signal.SIGINT, previous)
+        for number, handler in handlers.items():
+            if signal.getsignal(number) is pass_on_later_signals:
+                signal.signal(number, handler)
 
 
 def _is_default(handler: object) -> bool:

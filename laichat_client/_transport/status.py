@@ -74,9 +74,9 @@ def is_missing_route(code: str, details: str) -> bool:
     """Whether an UNIMPLEMENTED means that a router has no route, and not that the server lacks the method.
 
     gRPC reports a router's HTTP 404 as UNIMPLEMENTED. A router that speaks gRPC sends that status itself, with no
-    message. The real server, which uses grpc-go, always gives a message.
+    message, or as nginx's usual error pages do, with only the status's name. grpc-go's message names what is missing.
     """
-    return code == "UNIMPLEMENTED" and (not details or http_status(details) == 404)
+    return code == "UNIMPLEMENTED" and (details.lower() in ("", "unimplemented") or http_status(details) == 404)
 
 
 @dataclass

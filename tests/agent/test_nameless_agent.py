@@ -37,6 +37,13 @@ def test_the_peers_unused_token_starts_only_with_a_name(start_peer):
     assert_starts_only_with_a_name(start_peer("-nameless"), display_name="Mira")
 
 
+def test_an_agent_with_a_command_needs_a_name_too(nameless):
+    agent = Agent(nameless.client(), ["ops"])
+    agent.on_command("deploy")(print)
+    with pytest.raises(ConfigError, match=r"update_profile\("), agent:
+        pass
+
+
 def test_an_agent_that_does_not_route_by_name_needs_none(nameless):
     agent = Agent(nameless.client(), ["ops"])
     seen = []
@@ -46,12 +53,14 @@ def test_an_agent_that_does_not_route_by_name_needs_none(nameless):
         until(lambda: seen)
 
 
-def test_a_mention_stays_unacknowledged_if_the_name_was_erased_since_the_start(nameless):
+@pytest.mark.parametrize("text", ["@Mira hello", "/deploy@Mira"])
+def test_a_mention_stays_unacknowledged_if_the_name_was_erased_since_the_start(nameless, text):
     agent = Agent(nameless.client(), ["ops"], attempts=1)
-    agent.on_message(mentioned=True)(print)
+    register = agent.on_command("deploy") if text.startswith("/") else agent.on_message(mentioned=True)
+    register(print)
     agent.client.update_profile(display_name="Mira")
     with pytest.raises(HandlerError, match=r"update_profile\("), agent:
         agent.client.update_profile(display_name="")
-        nameless.say(content="@Mira hello")
+        nameless.say(content=text)
         until(lambda: not agent.health().running)
     assert nameless.cursor() == 0

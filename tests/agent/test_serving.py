@@ -93,7 +93,8 @@ def test_cancelling_serve_drains_and_cancelling_again_abandons(fake, cancellatio
         await soon(lambda: held.events)
         serving.cancel()
         await soon(lambda: not held.agent.health().connected)
-        assert not serving.done()
+        serving.cancel()  # So soon, it counts as a copy of the first.
+        assert not (await asyncio.wait([serving], timeout=1))[0]
         if cancellations == 2:
             serving.cancel()
         else:

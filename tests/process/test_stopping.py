@@ -38,13 +38,22 @@ async def main():
             in_block.set()
             await asyncio.sleep(0.05)
 
+async def cancel_on_sigterm(work):
+    task = asyncio.ensure_future(work)
+    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, task.cancel)
+    await asyncio.wait([task])
+
+if "exiting" in sys.argv[1]:
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit())
 before = signal.getsignal(signal.SIGTERM)
 try:
-    if sys.argv[1] == "run":
+    if "cancelled" in sys.argv[1]:
+        asyncio.run(cancel_on_sigterm(main() if "with" in sys.argv[1] else agent.serve()))
+    elif sys.argv[1] == "run":
         agent.run()
     elif sys.argv[1] == "serve":
         asyncio.run(agent.serve())
-    elif sys.argv[1] == "with":
+    elif sys.argv[1].startswith("with"):
         with agent:
             while True:  # Python notices a signal that comes just before a sleep only when that sleep ends.
                 in_block.set()
@@ -96,6 +105,21 @@ def test_one_signal_to_the_group_of_uv_run_lets_the_handler_finish(service, tmp_
         assert_keeps_running(child)
         child.tell()
         assert child.succeed(20) == "returned True\n"
+    assert [service.cursor()] == said
+
+
+@pytest.mark.posix
+@pytest.mark.parametrize("way", ["serve, cancelled", "async with, cancelled", "with, exiting"])
+def test_the_copy_of_a_signal_that_the_application_handles_lets_the_handler_finish(service, way):
+    said = service.backlog(1)
+    with Child.running(BOT, way, env=service.environment()) as child:
+        child.line()
+        child.process.terminate()
+        assert child.line() == "draining"
+        child.process.terminate()
+        assert_keeps_running(child)
+        child.tell()
+        child.succeed(20)
     assert [service.cursor()] == said
 
 

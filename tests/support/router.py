@@ -14,6 +14,10 @@ ANSWERS = {
     "404 with a page": ({":status": "404", "content-type": "text/plain"}, b"404 page not found\n"),
     # A router that speaks gRPC, such as Envoy, translates its 404 and adds no message.
     "404 as a gRPC status": ({":status": "200", "content-type": "application/grpc", "grpc-status": "12"}, b""),
+    "404 as nginx's error page": (
+        {":status": "200", "content-type": "application/grpc", "grpc-status": "12", "grpc-message": "unimplemented"},
+        b"",
+    ),
 }
 
 

@@ -151,7 +151,8 @@ class Delivery:
         handler waits here, tasks that are delegated to that agent may run in its place.
 
         :param tasks: The text of each task, by its target: an agent id, a UUID or a ``Participant``.
-        :param timeout: Seconds to wait for the answers. Outages of the service do not count.
+        :param timeout: Seconds to wait for the answers. In a handler, an outage that a poll meets does not count.
+            In the plain loop, an outage that outlasts it raises.
         :param step: Needed only to ask the same target a second question.
         :param when: Which of a target's direct replies is the answer. By default it is the first. A progress
             note is never one, and a long reply comes whole.

@@ -69,8 +69,7 @@ class Inbox(queue.Queue[Any]):
 
     def full(self) -> bool:
         """Return whether no topic has room."""
-        with self.lock:
-            return not any(feed.has_room(1, 1) for feed in self.feeds)
+        return not any(feed.has_room(1, 1) for feed in self.feeds)
 
     # The readers' side
 
