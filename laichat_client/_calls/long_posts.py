@@ -155,9 +155,9 @@ class LongPost:
                 raise _PartsLost from None
             raise
 
-    def _exists(self, head: Message) -> bool:
+    def _exists(self, message: Message) -> bool:
         try:
-            self._service.get_message(head.id, self._scope)
+            self._service.get_message(message.id, self._scope)
         except NotFoundError:
             return False
         return True
@@ -177,7 +177,9 @@ class LongPost:
             if text is not None and text.id == head.id:
                 return _result(head, text.content, last.duplicated)
         # A part before it is missing, so it finishes nothing. Every writer sees that, and moves to the same next key.
-        self._last_key = keys.next_key(self._last_key)
+        # If the restore has removed the last part too, its key is free again, and the other writers still use it.
+        if self._exists(last.message):
+            self._last_key = keys.next_key(self._last_key)
         raise _PartsLost
 
 

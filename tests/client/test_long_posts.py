@@ -261,6 +261,15 @@ def test_a_restore_amid_the_parts_leaves_one_whole_text(service, client, after_p
     assert answers == [LONG]
 
 
+def test_two_writers_finish_one_text_when_a_restore_removes_the_last_part_of_one(service):
+    question = person_says(service)
+    # The second writer's calls are for the whole text, the head, the stored parts and the last part.
+    second = client_that(service, lambda: service.restore(question.sequence + 2), after_parts=3)
+    first = client_that(service, lambda: second.reply(question, LONG), after_parts=3)
+    assert first.reply(question, LONG).message.content == LONG
+    assert marks_after(service, question) == MARKS
+
+
 @pytest.mark.parametrize("depth", [18, 19, 20])
 def test_a_long_answer_to_a_person_moves_up_to_make_room(service, client, depth):
     question = person_says(service, reply_to=chain_to(service, depth - 1))
