@@ -8,7 +8,7 @@ Four words matter throughout:
 - A **job** is a message that the agent has yet to finish. A message has one job, however often it is delivered.
 - An **attempt** is one run of the job's handler, with its filters and hooks. A retry is a new attempt at the same job.
 - A **slot** is the right to run one handler. ``Agent(workers=8)`` has eight slots.
-- A **task** is a message that another agent has delegated to this one. An asyncio task is always called that in full.
+- A **task** is a message that another agent has delegated to this one. It has nothing to do with an asyncio task.
 
 The threads
 -----------

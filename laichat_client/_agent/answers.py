@@ -1,4 +1,9 @@
-"""Which replayed messages the agent has answered already, for ``skip_answered``."""
+"""Which replayed messages the agent has answered already, for ``skip_answered``.
+
+If an agent is killed after a reply and before the ACK, the message comes again. The reply is then somewhere after it in
+the topic's history, so this file reads forward from the message, and collects the parents of the agent's own replies.
+That one walk also covers all the later messages of the backlog.
+"""
 
 from __future__ import annotations
 
@@ -15,11 +20,12 @@ from ..models import Message
 
 log = logging.getLogger("laichat_client.agent")
 
+# After a walk has failed, no other is tried for this many seconds, so that not every message waits for a failing call.
 _PAUSE_AFTER_FAILURE = 30.0
 
 
 class _Walk:
-    """What one stream's backlog has read of its topic's history."""
+    """What has been read of one topic's history, for the replays of one generation."""
 
     def __init__(self, generation: int) -> None:
         self.generation = generation
@@ -30,7 +36,7 @@ class _Walk:
 
 
 class Answers:
-    """A backlog shares one walk through History. Any worker may ask."""
+    """Keeps the latest walk of each topic. Any worker may use it."""
 
     def __init__(self, service: Service, own_id: str) -> None:
         self._service = service
@@ -39,12 +45,17 @@ class Answers:
         self._walks: dict[str, _Walk] = {}
 
     def has_answer(self, message: Message, generation: int, scope: Scope) -> bool:
-        """In doubt it is ``False``, since running a handler twice is better than losing a question."""
+        """Whether the agent has replied to the message. It may block to read History.
+
+        In doubt the result is ``False``, since running a handler twice is better than losing a question.
+        """
+        # This deep in a conversation, a reply under this message may have been moved up from a later one.
         if message.reply_depth >= UNCLEAR_FROM_DEPTH:
             return False
         with self._lock:
             walk = self._walks.get(message.topic_id)
-            if walk is None or walk.generation < generation:  # Another process may have answered between two streams.
+            # Start again after a reconnect, since another process may have answered between the two streams.
+            if walk is None or walk.generation < generation:
                 walk = _Walk(generation)
                 self._walks[message.topic_id] = walk
         with walk.lock:

@@ -1,4 +1,8 @@
-"""What filters need to know beyond the message itself: the agent's names, and who wrote a parent."""
+"""What the filters need to know beyond the message itself.
+
+That is the agent's names, who wrote a message's parent, and for how long agents have been answering each other in a
+conversation. The first two can take a call, so they are cached.
+"""
 
 from __future__ import annotations
 
@@ -20,12 +24,17 @@ from ..models import Message
 
 log = logging.getLogger("laichat_client.agent")
 
+# The most parents, and the most conversations' counts, to keep.
 REMEMBERED = 10_000
+# After this many replies from other agents to this one, with no person in between, a conversation is a runaway.
 LOOP_LIMIT = 50
-_NAME_LOOKUP_SPACING = 0.1  # A flood of mentions must not become a flood of calls.
+# The least time between two reads of the agent's names, so that a flood of mentions does not become a flood of calls.
+_NAME_LOOKUP_SPACING = 0.1
 
 
 class Parent(NamedTuple):
+    """What is remembered of a message, in case a reply to it comes."""
+
     author_id: str
     delegated_to: str | None
     is_head: bool
@@ -34,7 +43,11 @@ class Parent(NamedTuple):
 
 
 class Directory:
-    """Any thread may use it. A lookup that fails raises, so that no message is misrouted."""
+    """Answers the filters' questions. Any thread may use it.
+
+    If a lookup fails, it raises, and the attempt is retried. A guess could send the message to the wrong handler, or to
+    none.
+    """
 
     def __init__(self, service: Service, interrupt: Interrupt) -> None:
         self._service = service
@@ -50,7 +63,11 @@ class Directory:
         self._lock = threading.Lock()
 
     def _scope(self) -> Scope:
-        """Lookups wait out no outage, or messages that need one would take every worker."""
+        """Return the scope of a lookup, which ends at the client's timeout and does not wait out an outage.
+
+        A job keeps its slot during a lookup. If lookups waited, they would soon hold every slot, and messages that need
+        no lookup could not run either.
+        """
         return self._service.transport.scope(interrupt=self._interrupt)
 
     @property
@@ -59,7 +76,10 @@ class Directory:
         return next(filter(str.strip, names_of(self._me)), "")
 
     def require_name(self) -> None:
-        """Without a name the agent would recognise no mention, and would acknowledge each one unanswered."""
+        """Raise ``ConfigError`` if the agent has no name.
+
+        Such an agent would recognise no mention, and would mark each one as processed without an answer.
+        """
         if not self.name:
             raise ConfigError(
                 "a handler waits for the agent's name, but its profile has no agent id, display name or alias; "
@@ -71,38 +91,43 @@ class Directory:
         delegation = message.delegation
         return delegation is not None and delegation.target_author_id == self.author_id
 
-    def is_mentioned(self, message: Message, arrived_at: float) -> bool:
+    def is_mentioned(self, message: Message, taken_at: float) -> bool:
         text = mentions.prose(message.content)
         if not text:
             return False
-        if mentions.mentions(text, [self._me.agent_id]):  # The one name that never changes.
+        if mentions.mentions(text, [self._me.agent_id]):  # This name never changes, so it takes no call.
             return True
-        names = self._names_since(arrived_at)
+        names = self._names_since(taken_at)
         self.require_name()  # The name may have been erased since the start, or the handler added since.
         return mentions.mentions(text, names)
 
-    def command_for_me(self, message: Message, arrived_at: float) -> commands.Command | None:
+    def command_for_me(self, message: Message, taken_at: float) -> commands.Command | None:
         text = message.content
         names = []
         if commands.may_be_addressed(text):
-            names = self._names_since(arrived_at)
+            names = self._names_since(taken_at)
             self.require_name()
         command = commands.parse(text, names)
         return command if command and command.is_for_me else None
 
-    def _names_since(self, arrived_at: float) -> list[str]:
-        """Return the agent's names as they were after a message arrived."""
+    def _names_since(self, taken_at: float) -> list[str]:
+        """Return the agent's names, read after the time at which a message was taken from the subscription.
+
+        A person may rename the agent, and mention the new name at once. A cache with a fixed lifetime would miss that
+        mention. Names that were read after a message came are right for it, and for all that came before it. So one
+        call serves all the jobs that are waiting.
+        """
         began = monotonic()
         with self._names_lock:
-            # A cache that merely expired would miss a message sent right after a rename. Names that
-            # were read after a message arrived are right for it, and for all that arrived with it.
-            if self._names_read_at <= arrived_at:
+            if self._names_read_at <= taken_at:
                 self._read_names(began)
         return names_of(self._me)
 
     def _read_names(self, wanted_since: float) -> None:
+        # If another worker's call failed while this one waited for the lock, raise that error too. Otherwise the
+        # workers would each wait for a timeout, one after the other.
         if self._names_failure and self._names_failed_at > wanted_since:
-            raise copy.copy(self._names_failure)  # Otherwise each waiting worker would sit out its own timeout.
+            raise copy.copy(self._names_failure)
         time.sleep(max(self._names_read_at + _NAME_LOOKUP_SPACING - monotonic(), 0))
         asked_at = monotonic()
         try:
@@ -114,6 +139,7 @@ class Directory:
         self._names_read_at = asked_at
 
     def remember(self, message: Message) -> Parent:
+        """Cache a message, so that a later reply to it takes no call. The dispatcher passes in every message."""
         delegation = message.delegation
         part = marks.part_of(message)
         parent = Parent(
@@ -163,9 +189,11 @@ class Directory:
         except NotFoundError:
             return None
 
-    # Agents that each answer twice double their messages at every level, long before the depth limit stops them.
+    # Runaways. The depth limit ends a loop in which two agents answer each other once. But if each answers twice, their
+    # messages double at every level, and there would be a million by then. So such exchanges are counted as well.
 
     def person_spoke(self, message: Message) -> None:
+        """Start the conversation's count again."""
         if self._agent_exchanges:
             with self._lock:
                 self._agent_exchanges.pop(message.root_message_id, None)
@@ -174,7 +202,7 @@ class Directory:
         return self._agent_exchanges.get(message.root_message_id, 0) >= LOOP_LIMIT
 
     def count_exchange(self, message: Message) -> None:
-        """Note that ``on_message`` runs for another agent's message."""
+        """Count another agent's message for which ``on_message`` is about to run, if it replies to this agent."""
         if self.own_parent(message) is None:
             return
         root = message.root_message_id

@@ -106,7 +106,7 @@ class FailureJudge:
         Each handler has its own, since one handler's model may still be down when another's database is back.
         """
         key: Hashable
-        if job.record.last_error is not None:
+        if job.record.final_error is not None:
             key = "on_error"
         elif job.record.match is None:
             key = "filters and hooks"
@@ -132,7 +132,7 @@ class FailureJudge:
 
     def _after_failure(self, job: Job, error: Exception, has_on_error: bool) -> Outcome:
         record = job.record
-        if record.last_error is not None:  # It was on_error that failed, and that gets no second chance.
+        if record.final_error is not None:  # It was on_error that failed, and that gets no second chance.
             return _stop_the_agent(job, "on_error", error)
         record.failures += 1
         if record.failures < self._policy.max_attempts:
@@ -141,7 +141,7 @@ class FailureJudge:
         if not has_on_error:
             return _stop_the_agent(job, "the handler", error)
         _log(logging.ERROR, job, error, "gave up on %r; calling on_error")
-        record.last_error = error
+        record.final_error = error
         return Outcome(0.0, failed=True)
 
 

@@ -1,4 +1,11 @@
-"""One attempt at a job, on a worker's thread: the filters, the hooks, and the handler or ``on_error``."""
+"""One attempt at a job, on a worker's thread: the filters, the hooks, and the handler or ``on_error``.
+
+    the other filters --> hooks( when= --> handler )
+
+``routing`` applies all filters but ``when``, which is the application's own code and so runs inside the hooks. An
+attempt that returns normally has its message marked. So wherever the work may be left undone, this file raises, or
+makes the attempt **void**, which leaves the message to be delivered again.
+"""
 
 from __future__ import annotations
 
@@ -9,10 +16,10 @@ from contextlib import ExitStack
 from itertools import chain
 
 from .. import _arguments as checks
-from .._calls.attempt import Attempt, open_scope, stopping
+from .._calls.attempt import Attempt, open_scope, stopping_error
 from .._calls.service import Service
 from .._process import event_loop
-from .._process.event_loop import HandlerLoop, HandlerTask, LoopEndedError
+from .._process.event_loop import HandlerCall, HandlerLoop, LoopEndedError
 from .._subscription import Delivery, Intake, for_attempt
 from ..errors import ClosedError
 from ..models import AuthorType, Message
@@ -42,17 +49,20 @@ class Invoker:
         self._loop = loop
         self._judge = FailureJudge(policy, service.transport, intake, directory)
         self._answers = Answers(service, directory.author_id)
-        self._tasks: dict[Attempt, HandlerTask] = {}
+        self._async_calls: dict[Attempt, HandlerCall] = {}
         self._pid = os.getpid()
 
     def run(self, job: Job, attempt: Attempt) -> Outcome:
-        """Try the job once. Call this in a fresh copy of the context variables."""
+        """Make one attempt at the job, and return how it ended.
+
+        Call this in a fresh copy of the context variables, since the attempt is stored in one of them.
+        """
         attempt.enter()
         try:
-            if job.record.last_error is None:
+            if job.record.final_error is None:
                 self._route(job, attempt)
             else:
-                self._call_on_error(job, attempt, job.record.last_error)
+                self._call_on_error(job, attempt, job.record.final_error)
         except BaseException as raised:
             if os.getpid() != self._pid:  # A child that the handler forked must not carry on as a worker.
                 raise
@@ -62,23 +72,26 @@ class Invoker:
         return VOID if attempt.is_void else PROCESSED
 
     def cancel_async_handlers(self) -> set[Attempt]:
-        """Return the attempts that were cancelled. A plain handler cannot be."""
-        tasks = self._tasks.copy()
-        for attempt, task in tasks.items():
-            attempt.void()
-            task.cancel()
-        return set(tasks)
+        """Cancel the running async handlers, and return their attempts. A plain handler cannot be cancelled."""
+        calls = self._async_calls.copy()
+        for attempt, call in calls.items():
+            attempt.is_void = True  # Before cancelling, or the worker could take the cancellation for a failure.
+            call.cancel()
+        return set(calls)
 
     def _route(self, job: Job, attempt: Attempt) -> None:
+        """Find the first route whose filters pass, and go on inside the hooks. Without one, there is nothing to do."""
         record = job.record
         message = record.text or job.delivery.message
-        if record.text is None and self._handlers.hears_agents:  # Only agents post in parts.
+        # Only agents post texts in parts, so reading a whole text is worth its calls only if some handler takes those.
+        if record.text is None and self._handlers.hears_agents:
             message = self._directory.whole_text(message)
             record.text = message
         chosen = record.match
-        matches = iter([chosen]) if chosen else self._handlers.candidates(job.latest, message, self._directory)
+        matches = iter([chosen]) if chosen else self._handlers.candidates(job.arrival, message, self._directory)
         first = next(matches, None)
-        # A hook may open a transaction, so enter the hooks only for a message that a handler may take.
+        # A hook may open a transaction, so enter the hooks only for a message that a handler may take. If the first
+        # route has a when=, the message may yet go to a later one, so skip_answered has to wait for _handle.
         if first is None or (first.route.when is None and self._is_answered(first.route, job, message, attempt)):
             return
         record.text = self._directory.under_head(message)
@@ -87,6 +100,7 @@ class Invoker:
         self._within_hooks(attempt, delivery, lambda: self._handle(job, attempt, delivery, chain([first], matches)))
 
     def _handle(self, job: Job, attempt: Attempt, delivery: Delivery, matches: Iterator[Match]) -> None:
+        """Call the handler of the first route whose ``when`` accepts the message. A retry has its route already."""
         is_first_run = job.record.match is None
         for match in matches:
             route = match.route
@@ -96,30 +110,36 @@ class Invoker:
             return
         if self._is_answered(route, job, delivery.message, attempt):
             return
-        # The filters may have been slow. If the stream has ended meanwhile, another subscriber may have the message.
+        # The filters may have been slow. If the agent has stopped meanwhile, no handler may start. If the stream has
+        # ended, another subscriber may have taken the message over.
         if self._intake.is_stopped() or not self._intake.is_pending(job.delivery):
-            attempt.void()
+            attempt.is_void = True
             return
         if is_first_run and route.kind is Kind.MESSAGE and delivery.message.author_type is AuthorType.AGENT:
             self._directory.count_exchange(delivery.message)
-        job.record.choose(match)
+        job.record.match = match
         attempt.expect_single_reply(route.skip_answered, delivery.message.id)
-        self._finish(route.handler(delivery, *match.arguments), attempt)
+        self._await_result(route.handler(delivery, *match.arguments), attempt)
 
     def _call_on_error(self, job: Job, attempt: Attempt, error: Exception) -> None:
         on_error = self._handlers.on_error
         assert on_error is not None  # A job passes to it only if there is one.
         delivery = for_attempt(job.delivery, attempt, job.record.text or job.delivery.message)
-        self._within_hooks(attempt, delivery, lambda: self._finish(on_error(delivery, error), attempt))
+        self._within_hooks(attempt, delivery, lambda: self._await_result(on_error(delivery, error), attempt))
 
     def _is_answered(self, route: Route, job: Job, message: Message, attempt: Attempt) -> bool:
-        latest = job.latest
-        if not route.skip_answered or not latest.delivery.replay or job.record.match:
+        """Whether ``skip_answered`` applies: the message is a replay, and the agent has replied to it before.
+
+        It never applies to a retry. That handler has failed, so its reply does not show that its work is done.
+        """
+        arrival = job.arrival
+        if not route.skip_answered or not arrival.delivery.replay or job.record.match:
             return False
         with open_scope(self._service, attempt, None) as scope:
-            return self._answers.has_answer(message, latest.generation, scope)
+            return self._answers.has_answer(message, arrival.generation, scope)
 
     def _within_hooks(self, attempt: Attempt, delivery: Delivery, work: Callable[[], None]) -> None:
+        """Do the work inside the application's hooks, and raise unless both the work and the hooks succeed."""
         if not self._handlers.hooks:
             work()
             return
@@ -137,16 +157,17 @@ class Invoker:
                 failure = error
                 raise
             if attempt.is_void:  # The message will come again, so a hook must not commit.
-                raise stopping()
+                raise stopping_error()
             return
-        # A hook has swallowed an exception. The work is still not done, so the message must not be marked.
+        # This line is reached only if a hook has swallowed an exception. The work is still not done, so raise, or the
+        # message would be marked.
         raise failure or RuntimeError("one hook raised an exception, and another swallowed it")
 
-    def _finish(self, result: object, attempt: Attempt) -> None:
-        """Await what an async handler returned.
+    def _await_result(self, result: object, attempt: Attempt) -> None:
+        """If a handler returned an awaitable, run that on the event loop, and block until it has finished.
 
-        A handler that contains ``yield`` returns a generator without running. That is an error, or its message
-        would be marked with the work undone.
+        A handler that contains ``yield`` returns a generator without running. That is an error, or its message would be
+        marked with the work undone.
         """
         if result is None:
             return
@@ -155,12 +176,12 @@ class Invoker:
         if not inspect.isawaitable(result):
             return
         event_loop.require_threads("the handler")
-        task = self._loop.start(result)
-        self._tasks[attempt] = task
+        call = self._loop.start(result)
+        self._async_calls[attempt] = call
         try:
-            task.wait()
-        except LoopEndedError:
+            call.wait()
+        except LoopEndedError:  # The application's loop has shut down, so no async handler can run again.
             self._intake.stop()
-            attempt.void()
+            attempt.is_void = True
         finally:
-            del self._tasks[attempt]
+            del self._async_calls[attempt]

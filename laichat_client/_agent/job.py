@@ -22,20 +22,20 @@ class Job:
         self.group = group
         self.task_depth = message.reply_depth if arrival.is_task else None
         """The message's reply depth if it is a task for this agent, and otherwise ``None``."""
-        self.latest = arrival
+        self.arrival = arrival
         self.record = JobRecord()
 
     @property
     def delivery(self) -> Delivery:
         """The message's newest delivery. A reconnect can replace it even while the handler is running."""
-        return self.latest.delivery
+        return self.arrival.delivery
 
     def adopt(self, replay: Arrival) -> None:
         """Switch to the delivery that a new stream has brought.
 
         The first time of arrival is kept. Otherwise a reconnect could make the message too old for ``max_age``.
         """
-        self.latest = replay._replace(arrived_at=self.latest.arrived_at)
+        self.arrival = replay._replace(arrived_at=self.arrival.arrived_at)
 
 
 class OrderedJobs:

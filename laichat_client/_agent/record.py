@@ -29,16 +29,13 @@ class JobRecord:
     """How many of the agent's ``attempts`` it has used up."""
     outages = 0
     """How many attempts have ended in an outage. Each lengthens the next pause, but none uses up ``attempts``."""
-    last_error: Exception | None = None
+    final_error: Exception | None = None
     """The error that used up ``attempts``. Once this is set, the job's attempts call ``on_error``, not the handler."""
     was_missing = False
     """Whether the service has said that it no longer has the message. The agent reconnects for that only once."""
     _policy: RetryPolicy | None = None
     _ambiguous_since: float | None = None
     _warn_at = 0.0
-
-    def choose(self, match: Match) -> None:
-        self.match = match
 
     def count_outage(self, now: float) -> bool:
         """Count an outage, and return whether to log it as a warning.

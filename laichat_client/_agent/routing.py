@@ -23,6 +23,8 @@ log = logging.getLogger("laichat_client.agent")
 
 
 class Kind(enum.Enum):
+    """Which decorator made a route. ``on_command`` makes a ``MESSAGE`` route that has a ``command``."""
+
     MESSAGE = enum.auto()
     DELEGATION = enum.auto()
     DELEGATION_REPLY = enum.auto()
@@ -30,6 +32,8 @@ class Kind(enum.Enum):
 
 @dataclass(eq=False, repr=False)
 class Route:
+    """One use of a decorator: a handler and its filters. ``Agent.on_message`` describes the filters."""
+
     handler: Callable[..., object]
     kind: Kind
     topic: str | None
@@ -49,7 +53,7 @@ class Route:
         return self.mentioned or self.to_me or self.command is not None
 
     def shadows(self, later: Route) -> bool:
-        """Whether this route has the same filters as a later one, and so takes all its messages."""
+        """Whether this route has the same filters as a later one, so that the later one can never get a message."""
         return self._filters() == later._filters() and (self.when is None or _is_same_function(self.when, later.when))
 
     def _filters(self) -> tuple[object, ...]:
@@ -66,6 +70,8 @@ class Match(NamedTuple):
 
 
 class Handlers:
+    """The routes, hooks and ``on_error`` that the application has registered with one agent."""
+
     def __init__(self) -> None:
         self.routes: list[Route] = []
         self.hooks: list[Callable[[Delivery], AbstractContextManager[object]]] = []
@@ -114,7 +120,7 @@ class Handlers:
                 yield Match(route, (command.argument,))
 
     def _passes_filters(self, route: Route, arrival: Arrival, message: Message, directory: Directory) -> bool:
-        """Filters that may cost a call come last."""
+        """Apply the filters, apart from ``when`` and the command. Those that may cost a call come last."""
         delivery = arrival.delivery
         if not route.include_agents and message.author_type is AuthorType.AGENT:
             return False
@@ -140,6 +146,8 @@ class Handlers:
         age_on_arrival = arrival.delivery.message.age - (monotonic() - arrival.arrived_at)
         if age_on_arrival <= max_age:
             return False
+        # A live message is normally new. If it looks old, this machine's clock may be ahead of the server's, and the
+        # handler would then miss every message.
         if not arrival.delivery.replay and not self._warned_of_clock:
             self._warned_of_clock = True
             log.warning(
@@ -151,12 +159,17 @@ class Handlers:
 
 
 def _answers_own_task(message: Message, directory: Directory) -> bool:
+    """Whether the message replies to one of this agent's tasks, and comes from the agent that was given the task."""
     parent = directory.own_parent(message) if message.author_type is AuthorType.AGENT else None
     return parent is not None and parent.delegated_to == message.author_id
 
 
 def _is_same_function(first: object, second: object) -> bool:
-    """Running a notebook's cell again makes a new function from the same code."""
+    """Whether two ``when`` functions are sure to decide alike.
+
+    Running a notebook's cell again makes a new function from the same code. That counts as the same, unless it has a
+    closure or default values, which may differ.
+    """
     if not isinstance(first, FunctionType) or not isinstance(second, FunctionType):
         return first is second
     has_state = first.__closure__ or first.__defaults__ or first.__kwdefaults__

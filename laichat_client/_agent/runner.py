@@ -24,7 +24,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from .._arguments import TopicLike
-from .._calls.attempt import stopping
+from .._calls.attempt import stopping_error
 from .._calls.service import Service
 from .._process.clock import monotonic
 from .._process.event_loop import HandlerLoop
@@ -214,7 +214,7 @@ class Runner:
     def _require_running(self) -> None:
         self._service.transport.require_open()
         if self.is_stopping():
-            raise stopping()
+            raise stopping_error()
 
     def _fail(self, failure: BaseException) -> None:
         """Stop the agent because of an error. ``wait`` raises the first such error."""

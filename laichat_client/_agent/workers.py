@@ -246,7 +246,7 @@ class Workers:
             if job := self._schedule.start(now):
                 # The reply of on_error has a step of its own. If the handler replied before it failed, the server would
                 # otherwise drop the second reply as a repeat.
-                default_step = "reply" if job.record.last_error is None else "error"
+                default_step = "reply" if job.record.final_error is None else "error"
                 attempt = Attempt(self._service, self, default_step)
                 self._running[attempt] = job
                 # This may have been the only idle thread. Another must now start the next job, or time the retries.

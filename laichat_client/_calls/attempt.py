@@ -108,9 +108,6 @@ class Attempt:
             return None
         return attempt
 
-    def void(self) -> None:
-        self.is_void = True
-
     def working_time(self) -> float:
         """Return the seconds since the attempt began, less those that it has spent in calls of the SDK.
 
@@ -120,13 +117,13 @@ class Attempt:
 
     def require_running(self) -> None:
         if self.agent.is_stopping():
-            raise stopping()
+            raise stopping_error()
 
     @contextlib.contextmanager
     def calling(self, patient: bool) -> Iterator[None]:
         """Wrap one call of the SDK, to time it and to learn how it ended. A void attempt can make no further call."""
         if self.is_void:
-            raise stopping()
+            raise stopping_error()
         if not self._calls:
             self._calling_since = monotonic()
         self._calls.append(None)
@@ -134,7 +131,7 @@ class Attempt:
             yield
         except ChatError as error:
             if isinstance(error, ClosedError) and self.agent.is_stopping():
-                self.void()
+                self.is_void = True
             if patient:
                 self.gave_up_on = error
             raise
@@ -209,6 +206,6 @@ def open_scope(
             yield Scope(deadline, interrupt, stop_grace=stop_grace)
 
 
-def stopping() -> ClosedError:
+def stopping_error() -> ClosedError:
     """Return the error with which a stop ends a handler's call."""
     return ClosedError("the agent is stopping; this message will be handled again at the next start")

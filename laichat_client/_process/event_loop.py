@@ -65,9 +65,9 @@ class HandlerLoop:
     def has_ended(self) -> bool:
         return False
 
-    def start(self, awaitable: Awaitable[object]) -> HandlerTask:
+    def start(self, awaitable: Awaitable[object]) -> HandlerCall:
         """Await it on the loop, with the caller's context variables."""
-        return HandlerTask(awaitable, self._loop(), self.has_ended)
+        return HandlerCall(awaitable, self._loop(), self.has_ended)
 
     def _is(self, loop: asyncio.AbstractEventLoop) -> bool:
         return loop is _own_loops.get(os.getpid())
@@ -117,7 +117,7 @@ class ApplicationLoop(HandlerLoop):
         return self._borrowed
 
 
-class HandlerTask:
+class HandlerCall:
     """One call of an async handler, which runs on the loop while other threads wait for it or cancel it."""
 
     def __init__(

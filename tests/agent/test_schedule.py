@@ -74,7 +74,7 @@ class World:
         assert needs_a_thread, "no worker would have been woken for this job"
         message = job.delivery.message
         assert self.is_pending(job.delivery)
-        assert job.latest.arrived_at == self.first_arrivals[message.id], "a job was dropped before its replay"
+        assert job.arrival.arrived_at == self.first_arrivals[message.id], "a job was dropped before its replay"
         if not message.is_task:
             assert not [other for other in self.asking if other.delivery.message.key == message.key]
             assert message is next(one for one in self.unfinished if one.key == message.key)

@@ -10,7 +10,7 @@ import anyio
 import pytest
 
 from laichat_client import Agent, HandlerError, NotFoundError, SubscriptionReplacedError
-from laichat_client._process.event_loop import HandlerTask, LoopEndedError
+from laichat_client._process.event_loop import HandlerCall, LoopEndedError
 
 from ..support.waiting import Child, until
 
@@ -217,7 +217,7 @@ def test_a_closed_loop_stops_the_agent_and_blames_no_message(fake, handler):
 @pytest.mark.parametrize(("has_ended", "error"), [(False, asyncio.CancelledError), (True, LoopEndedError)])
 def test_a_handler_that_never_took_a_step_is_no_success(has_ended, error):
     async def cancel_at_once():
-        task = HandlerTask(asyncio.sleep(0), asyncio.get_running_loop(), lambda: has_ended)
+        task = HandlerCall(asyncio.sleep(0), asyncio.get_running_loop(), lambda: has_ended)
         task.cancel()
         await asyncio.to_thread(pytest.raises, error, task.wait)
 
