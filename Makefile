@@ -18,7 +18,7 @@ test: .venv/installed
 	$(BIN)/python $(PYTEST)
 
 simulate: .venv/installed
-	$(BIN)/python -m tests.simulation --seeds 1400 --jobs 2
+	$(BIN)/python -m tests.simulation --seeds 900 --jobs 2
 
 lint: .venv/installed
 	$(BIN)/ruff check .
@@ -53,7 +53,7 @@ package: .venv/installed
 
 soak: .venv/installed
 	$(BIN)/python -m pytest -q -s --soak $(SOAKED) $(ARGS)
-	$(BIN)/python -m tests.simulation --first 1400 --seeds 6000 --jobs 2
+	$(BIN)/python -m tests.simulation --first 900 --seeds 5000 --jobs 2
 
 bench: .venv-bench/installed
 	tools/require_packages.sh haproxy postgresql

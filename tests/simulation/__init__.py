@@ -9,7 +9,7 @@ version of Python, it does the same every time. The SDK does not know that it is
     scheduler       which thread runs next, the clock, and the check for hangs
     wake_ups        the check for lost wake-ups
     stand_ins       threads, locks, conditions and an event loop that obey the scheduler
-    stalls          pauses between the SDK's lines, and the check for loops that spin
+    stalls          pauses between the SDK's lines, traps, and the check for loops that spin
     kernel          forks, as the parent sees them
     process         puts those in place, and resets the SDK's globals between seeds
     network         gRPC channels that lead to the fake's service, and their faults

@@ -2,13 +2,11 @@
 
 import argparse
 import os
-import re
 import subprocess
 import sys
 from functools import partial
 
 from . import process
-from .seeds import KNOWN_FAILURES
 
 COMMAND = [sys.executable, "-m", "tests.simulation"]
 
@@ -51,17 +49,14 @@ def work(arguments):
     runs = runs[arguments.share :: arguments.jobs]
 
     failed = []
-    known = 0
     for name, seed in runs:
         if arguments.trace:
             print(f"=== {name}:{seed}")
         failure = process.run(f"{name}:{seed}", partial(play, name, seed), arguments.trace)
-        if failure and any(re.search(pattern, failure) for pattern in KNOWN_FAILURES):
-            known += 1
-        elif failure:
+        if failure:
             failed.append(f"{name}:{seed}")
             print(f"{name}:{seed} failed: {failure}")
-    print(f"=== {len(runs)} seeds, {len(failed)} failed" + (f", {known} known failures" if known else ""))
+    print(f"=== {len(runs)} seeds, {len(failed)} failed")
     if failed and not arguments.trace:
         print(f"To see why: python -m tests.simulation {failed[0]} --trace")
     return bool(failed)

@@ -196,8 +196,10 @@ class Shift:
         if self.member.workers == 1 or key_of(d) or d.message.delegation or self._is_outlasting:
             return
 
+        own_id = d.message.id
+
         def is_last():
-            others = (message for message in world.service.messages.values() if message.id != d.message.id)
+            others = (message for message in world.service.messages.values() if message.id != own_id)
             return self._is_ending() or not world.is_calm or not any(map(self.member.owes, others))
 
         if world.dice.random() < 0.5:

@@ -93,6 +93,23 @@ def restores(world):
     world.play([*events, world.restore, restore_amid_a_flush])
 
 
+def lost_marks(world):
+    """The only consumer is in ``flush`` when a restore removes what it has marked. New messages then pile up."""
+    subscriber, (burst, *_) = _subscriber(world, [Reading.flush])
+    subscriber.options["remember_marks"] = True
+
+    def restore_amid_an_ack():
+        world.wait_until_all_is_done()
+        burst()
+        sim.until(lambda: world.network.is_calling("Acknowledge"), PROMPT)
+        world.restore()
+        for _ in range(world.dice.randrange(4)):
+            world.pause()
+            world.say()
+
+    world.play([burst, restore_amid_an_ack])
+
+
 def takeovers(world):
     _, events = _subscriber(world, EVERY_WAY)
     world.play([*events, world.takeover, world.takeover])
@@ -122,6 +139,32 @@ def forks_without_hooks(world):
 
     rarely = world.dice.choice([[], [world.takeover], [world.restore], [world.fork]])
     world.play([*events, *rarely, fork_amid_messages, fork_amid_messages])
+
+
+def _races(world, application, work, others):
+    """Return events that are races: of a start with whatever can disturb it, and of any two things after that."""
+    dice = world.dice
+    disturbances = [application.stop, application.close_client, application.call, world.fork]
+
+    def race_at_the_start():
+        application.shut_down()
+        world.race(*dice.sample([application.start, dice.choice(disturbances)], 2))
+
+    def race_in_a_new_client():
+        application.shut_down()
+        world.race(application.call, dice.choice(disturbances))
+        application.start()
+
+    def race_at_work():
+        world.wait_until_all_is_done()
+        world.race(dice.choice([work, work, *disturbances]), dice.choice([work, *disturbances, *others]))
+
+    return [race_at_the_start, race_at_the_start, race_in_a_new_client, race_at_work]
+
+
+def races(world):
+    subscriber, _ = _subscriber(world, EVERY_WAY)
+    world.play(_races(world, subscriber, world.say, [subscriber.flush, world.takeover, world.end_a_stream]))
 
 
 def all_topics(world):
@@ -167,6 +210,24 @@ def agent_stops(world):
     world.play([*events, *world.dice.sample([ann.stop, ann.close_client, world.takeover], 2)])
 
 
+def agent_races(world):
+    (ann,), (questions, *_) = _team(world, ["ann"], is_async=world.dice.random() < 0.3)
+    world.play(_races(world, ann, questions, [world.takeover, world.end_a_stream]))
+
+
+def agent_replays(world):
+    """A stream is replaced while a worker is somewhere between a message's arrival and its mark."""
+    (ann,), (questions, *_) = _team(world, ["ann"])
+    ann.workers = 3  # Only an idle worker could take the replayed message.
+    ann.options["reconnect"] = Backoff(0.001, 0.01)
+
+    def replay_amid_the_work():
+        world.wait_until_all_is_done()
+        world.race(questions, world.end_a_stream)
+
+    world.play([replay_amid_the_work])
+
+
 def agent_async(world):
     names = world.dice.choice([["ann"], ["ann", "bob"]])
     members, events = _team(world, names, is_async=True, asks=len(names) > 1, fails=world.dice.random() < 0.3)
@@ -205,10 +266,32 @@ def long_texts(world):
     texts.require_one_each()
 
 
+def rival_writers(world):
+    """Several replicas answer one question at the same moment, each with its own text."""
+    world.add_topic()
+    texts = Texts(world, long_and_alike=world.dice.random() < 0.5)
+
+    def answer_together():
+        question = world.say("a question")
+
+        def answer():
+            texts.answer_as_a_replica("ann", question)
+
+        answer()
+        if world.dice.random() < 0.5:
+            answer()
+        else:
+            world.race(answer, answer)
+
+    world.play([answer_together, answer_together, *world.faults(), world.dice.choice([world.pause, world.restore])])
+    texts.require_one_each()
+
+
 SCENARIOS = {
     scenario.__name__: scenario
     for scenario in [
         *(loop, batches, drain, flush, slow_acks, probes, restores, takeovers, forks, forks_without_hooks, all_topics),
         *(agent, agent_retries, agent_stops, agent_async, agent_all_topics, agents_ask, long_texts),
+        *(lost_marks, races, agent_races, agent_replays, rival_writers),
     ]
 }

@@ -45,7 +45,8 @@ class Scheduler:
         self._timers = []
         self._watches = {}
         self._numbers = itertools.count()
-        self._events = 0
+        self.events = 0
+        """How many times ``note`` was called."""
         self._stalled = 0
         self._preemption = self.dice.choice([0, 0.02, 0.2])
         self.notifies_in_any_order = self.dice.random() < 0.5
@@ -138,7 +139,7 @@ class Scheduler:
 
     def note(self, text):
         """Record that something happened which the rest of the world can see."""
-        self._events += 1
+        self.events += 1
         self.trace(text)
 
     def trace(self, text):
@@ -218,12 +219,12 @@ class Scheduler:
 
     def run_alone(self, thread):
         """Wake a thread, and run it without a stall until it blocks. Return whether it did anything visible."""
-        events = self._events
+        events = self.events
         self.runs_alone = thread
         self.wake(thread)
         self._resume(self._runnable.pop())
         self.runs_alone = None
-        return self._events != events
+        return self.events != events
 
     def _end_threads(self):
         """From now on every wait raises, so that the threads that are left unwind."""

@@ -5,6 +5,3 @@ ONCE_FAILED = [
     "forks:235",  # Threads that forked during the first connection kept the gate closed on each other.
     "all_topics:5",  # A thread in drain() took the wake-up of a thread in get().
 ]
-
-KNOWN_FAILURES = []
-"""Patterns for failures whose cause is known and not fixed yet. They are counted, and fail no run."""

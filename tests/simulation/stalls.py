@@ -4,6 +4,9 @@ The SDK's modules are rewritten as they are imported, so that each statement of 
 it is **slow**. A seed picks a few statements to be slow. That gives a line which runs once the same chance as
 one which runs for every message. Statements are picked by their text, so a seed keeps most of its slow ones
 when the code changes.
+
+Some races need one thread to stop at one line while another does a whole job, which slow statements seldom bring
+about. For those, a scenario sets a **trap**: the thread that reaches it makes one long stall.
 """
 
 import ast
@@ -37,14 +40,49 @@ class Stalls:
         self.count = 0
         self._window_ends_at = 0.0
         self._rounds = 0
+        self.has_trap = False
+
+    def set_trap(self, events, statements):
+        """Let so many visible events pass. Trap the thread that causes the next one, so many statements later."""
+        self.has_trap = True
+        self._trap_event = sim.events + events + 1
+        self._statements_to_trap = statements
+        self._prey = None
+        self._usually_slow = self.slow.copy()
+        self.slow[:] = [True] * len(self.slow)
+
+    def remove_trap(self):
+        if self.has_trap:
+            self.has_trap = False
+            self._prey = None
+            self.slow[:] = self._usually_slow
+
+    def _approach_trap(self):
+        if self._prey is None and sim.events >= self._trap_event:
+            self._prey = sim.current
+        if self._prey is not sim.current:
+            return
+        self._statements_to_trap -= 1
+        if self._statements_to_trap < 0:
+            self.remove_trap()
+            sim.trace(f"is trapped at {place(sim.current)}")
+            self._stall_for(self._dice.choice([0.03, 0.15]))
 
     def stall(self, statement):
         dice = self._dice
-        if not sim.is_running or sim.runs_alone or self.count >= _MOST_STALLS or dice.random() > self._chance:
+        if not sim.is_running or sim.runs_alone:
+            return
+        if self.has_trap:
+            self._approach_trap()
+            return
+        if self.count >= _MOST_STALLS or dice.random() > self._chance:
             return
         if dice.random() < 0.2:  # Otherwise a busy line would use up all the stalls.
             self.slow[statement] = False
-        seconds = min(dice.choice([0.00001, 0.002, 0.02, 0.2]) * dice.random(), (BUDGET - self.seconds) / 4)
+        self._stall_for(dice.choice([0.00001, 0.002, 0.02, 0.2]) * dice.random())
+
+    def _stall_for(self, seconds):
+        seconds = min(seconds, (BUDGET - self.seconds) / 4)
         self.seconds += seconds
         self.count += 1
         sim.stall(seconds)

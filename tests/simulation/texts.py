@@ -10,7 +10,7 @@ from .agents import Member, Shift
 from .network import MAX_CONTENT
 from .private import as_message
 from .scheduler import require
-from .world import Run
+from .world import new_client
 
 _LAST_PART = re.compile(r"⟦(\d+)/\1⟧")
 
@@ -18,19 +18,36 @@ _LAST_PART = re.compile(r"⟦(\d+)/\1⟧")
 class Texts:
     """Every answer that anybody has written. Each attempt writes its own, as a model does."""
 
-    def __init__(self, world):
+    def __init__(self, world, *, long_and_alike=False):
         self._world = world
+        self._shared_lengths = [0, MAX_CONTENT // 12]
+        self._own_lengths = [0, 1, MAX_CONTENT // 10, MAX_CONTENT // 5]
+        if long_and_alike:  # Writers then share a head, and compete for each later part.
+            self._shared_lengths = [MAX_CONTENT // 12]
+            self._own_lengths = [MAX_CONTENT // 5, MAX_CONTENT // 3]
         self._written = collections.defaultdict(set)
         self._numbers = itertools.count()
 
     def write(self, question):
         """Answers often begin alike, and sometimes are alike."""
         dice = self._world.dice
-        shared = "the same words " * dice.choice([0, MAX_CONTENT // 12])
-        own = f"attempt {next(self._numbers)} " * dice.choice([0, 1, MAX_CONTENT // 10, MAX_CONTENT // 5])
+        shared = "the same words " * dice.choice(self._shared_lengths)
+        own = f"attempt {next(self._numbers)} " * dice.choice(self._own_lengths)
         text = f"answer {question.sequence}: {shared}{own}the end"
         self._written[question.id].add(text)
         return text
+
+    def answer_as_a_replica(self, agent, stored_question):
+        question = as_message(stored_question)
+
+        def reply():
+            with new_client(agent) as client:
+                try:
+                    self.require_whole(client.reply(question, self.write(question)).message, "reply()")
+                except ChatError as error:
+                    require(not self._world.is_calm, f"reply() raised {error!r}")
+
+        self._world.errand("replica", reply)
 
     def require_whole(self, text, reader):
         if not self._world.was_restored:
@@ -114,18 +131,8 @@ class Writer(Member):
     def second_writer(self):
         """Another replica has a question in hand too, and answers it with its own text."""
         questions = [message for message in self.world.service.messages.values() if self.is_for_me(message)]
-        if not questions:
-            return
-        question = as_message(self.dice.choice(questions[-3:]))
-
-        def reply():
-            with Run(self).client as client:
-                try:
-                    self.texts.require_whole(client.reply(question, self.texts.write(question)).message, "reply()")
-                except ChatError as error:
-                    require(not self.world.is_calm, f"reply() raised {error!r}")
-
-        self.world.errand("replica", reply)
+        if questions:
+            self.texts.answer_as_a_replica(self.name, self.dice.choice(questions[-3:]))
 
     def require_complete(self, answers):
         answered = {answer.reply_to_message_id for answer in answers}

@@ -38,6 +38,10 @@ def spawn(name, target, *args):
     return thread
 
 
+def new_client(agent):
+    return Client(ADDRESS, agent, insecure=True, timeout=TIMEOUT)
+
+
 def since(moment):
     """Return the seconds since then that no stall can explain."""
     return sim.now - moment - stalls.seconds
@@ -94,6 +98,16 @@ class World:
         if kind > 0.25:
             before = stalls.count, self.network.calls_begun
             sim.until(lambda: (stalls.count, self.network.calls_begun) != before, self.dice.choice([0.1, 4]))
+
+    def race(self, first, second):
+        """Begin one event, trap a thread somewhere in its work, and let another event happen meanwhile."""
+        sim.note(f"RACE of {first.__name__} and {second.__name__}")
+        events = self.dice.randrange(self.dice.choice([1, 8, 30]))
+        stalls.set_trap(events, statements=self.dice.randrange(self.dice.choice([3, 20, 80])))
+        first()
+        sim.until(lambda: not stalls.has_trap, 0.3)
+        stalls.remove_trap()
+        second()
 
     def pause(self):
         sim.sleep(self.dice.choice([0.001, 0.01, 0.1, 0.4]) * self.dice.random())
@@ -163,6 +177,7 @@ class World:
                 sim.fail(f"{agent} acknowledged {sequence}, and has not handled {message.sequence}")
 
     def on_new_stream(self, run):
+        require(not run.client_has_closed, "a stream was opened after the client's close()")
         # It could evict the subscriber that follows this one. Only a fork's pause must be undone.
         require(since(run.stopped_at) < 0.001 or self.has_forked, "a stream was opened after the stop")
 
@@ -265,12 +280,23 @@ class Run:
 
     def __init__(self, application):
         self.application = application
-        self.client = Client(ADDRESS, application.name, insecure=True, timeout=TIMEOUT)
+        self.client = new_client(application.name)
         self.was_stopped = False
         self.stopped_at = math.inf
         """When ``stop`` returned."""
         self.was_replaced = False
         self.client_was_closed = False
+        self.client_has_closed = False
+        """Whether that call has returned."""
+
+    def close_client(self):
+        self.client.close()
+        self.client_has_closed = True
+        self._require_no_stream()
+
+    def _require_no_stream(self):
+        for stream in self.application.world.network.streams():
+            require(stream.channel.owner is not self, "a stream outlives close()")
 
     def note_stop(self):
         self.stopped_at = min(self.stopped_at, sim.now)
@@ -291,8 +317,7 @@ class Run:
 
         for thread in self.threads():
             require(not thread.has_read_a_stream, f"{thread.name} outlives close(), at {place(thread)}")
-        for stream in self.application.world.network.streams():
-            require(stream.channel.owner is not self, "a stream outlives close()")
+        self._require_no_stream()
         if not sim.until(lambda: not lingering(), PROMPT):
             sim.fail(f"{lingering()[0].name} outlives close(), at {place(lingering()[0])}")
 
@@ -306,6 +331,9 @@ class Application:
         self.name = name
         self.handled = set()
         self.run = None
+        self.is_held_back = False
+        """While this is set, a new run has its client but does not subscribe."""
+        self.is_live = False
         self.options = {
             "max_queued": self.dice.choice([1, 2, 5, 1000]),
             "reconnect": Backoff(self.dice.choice([0.001, 0.1]), 0.4),
@@ -326,13 +354,27 @@ class Application:
             owner.set(run)
             self.run = run
             run.was_stopped = self.world.is_ending
+            sim.until(lambda: not self.is_held_back, PATIENT)
             self.world.advance(f"{self.name} starts")
+            self.is_live = True
             self.live(run)
             run.require_closed()
-            run.client.close()
+            if not run.client_was_closed:  # A second close() would hide what the first has missed.
+                run.close_client()
+            self.is_live = False
             self.world.advance(f"{self.name} has ended")
             if not run.was_stopped:
                 self.world.pause()
+
+    def shut_down(self):
+        """End the present run, and hold the next one back until ``start``."""
+        self.is_held_back = True
+        if self.is_live:
+            self.stop()
+        require(sim.until(lambda: not self.is_live, PATIENT), f"{self.name} does not stop")
+
+    def start(self):
+        self.is_held_back = False
 
     def stop(self):
         if run := self.run:
@@ -343,7 +385,7 @@ class Application:
         if run := self.run:
             run.was_stopped = True
             run.client_was_closed = True
-            self.world.errand("closer", run.client.close)
+            self.world.errand("closer", run.close_client)
 
     def call(self):
         """Other threads of the application use its client too."""
