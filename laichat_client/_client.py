@@ -55,7 +55,7 @@ class Client:
     :param cert_file: A PEM certificate chain, for mutual TLS.
     :param key_file: Its PEM private key.
     :param timeout: Seconds for a call that is given no ``timeout`` of its own.
-    :param retry: The pauses between the attempts of a call.
+    :param retry: The pauses between the tries of a call.
     :param channel_options: gRPC channel arguments, as pairs. They override the SDK's.
     """
 
