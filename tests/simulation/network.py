@@ -76,7 +76,8 @@ class Network:
     def share_with_a_child(self):
         """A forked child has copies of the sockets. Once its threads have started, it reads from them for a while."""
         for channel in self.channels:
-            channel.robbed_between = (sim.now + 0.0001, sim.now + 0.1)
+            if channel.has_dialled:
+                channel.robbed_between = (sim.now + 0.0001, sim.now + 0.1)
 
     def heal(self):
         """A connection that has gone silent stays so."""
@@ -88,6 +89,8 @@ class Channel:
     def __init__(self, network):
         self.network = network
         self.owner = sim.current.owner
+        self.has_dialled = False
+        """A channel has no socket until its first call."""
         self.is_closed = False
         self.is_silent = False
         self.robbed_between = (0.0, 0.0)
@@ -120,6 +123,7 @@ class Channel:
             raise ValueError("Cannot invoke RPC on closed channel!")
         require_no_lock(f"calls {method}")
         sim.note(f"calls {method}")
+        self.has_dialled = True
         self.network.calls_begun += 1
         sim.current.calls_begun += 1
 

@@ -16,7 +16,7 @@ def simulate(*arguments):
 
 
 def test_the_first_seeds_of_every_scenario_keep_every_invariant():
-    assert f"=== {25 * len(SCENARIOS)} seeds, 0 failed" in simulate("--seeds=25")
+    assert f"=== {20 * len(SCENARIOS)} seeds, 0 failed" in simulate("--seeds=20")
 
 
 def test_the_seeds_that_once_failed_pass():

@@ -150,6 +150,7 @@ class World:
         if not sim.until(lambda: not threads(), PROMPT):
             sim.fail(f"{threads()[0].name} outlives its client, at {place(threads()[0])}")
         require(sum(thread.runs_a_loop for thread in sim.threads) <= 1, "the SDK runs two event loops")
+        sim.until(sim.is_at_rest, PROMPT)  # A callback that the loop has yet to run would look like a leak.
 
     # The service
 
