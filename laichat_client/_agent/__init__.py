@@ -3,10 +3,12 @@
 Streams, reconnects and ACKs are the subscription's business. The agent reaches it only through an ``Intake``, from
 which it takes deliveries, and to which it reports each message that is processed. That report is a **mark**.
 
-Four words matter throughout:
+Five words matter throughout:
 
 - A **job** is a message that the agent has yet to finish. A message has one job, however often it is delivered.
 - An **attempt** is one run of the job's handler, with its filters and hooks. A retry is a new attempt at the same job.
+- A **group** is the jobs of one topic that are handled in order. With one slot that is all of them, and with several it
+  is one conversation. ``order_by`` replaces that rule.
 - A **slot** is the right to run one handler. ``Agent(workers=8)`` has eight slots.
 - A **task** is a message that another agent has delegated to this one. It has nothing to do with an asyncio task.
 
@@ -56,13 +58,17 @@ An ask back
 
 Suppose that agent A has one slot. Its handler asks agent B, and B asks A something back before it answers.
 
-1. ``d.ask`` posts the task for B (``_calls.asking``), and enters ``Workers.asking``. The handler keeps its thread, but
-   lends its slot (``slots``). It sleeps between its polls for the answer (``waiting_asks``).
+1. On A's worker, ``d.ask`` posts the task for B (``_calls.asking``), and enters ``Workers.asking``. The handler is now
+   an **asker**: it keeps its thread, but lends its slot (``slots``). It polls History for the answer, and sleeps
+   between the polls (``waiting_asks``).
 2. B's task for A arrives like any message. No slot is free, and the asker is ahead of it in its group. But a task may
-   borrow, so the schedule starts it in the asker's slot, on a second worker.
-3. That handler replies to B, and ends. B then posts its own answer.
-4. The dispatcher sees a reply in the asker's conversation, and wakes the ask. Its next poll finds the answer.
-5. The asker waits until no borrower is using its slot, and ``d.ask`` returns.
+   borrow. So the dispatcher wakes or starts a second worker, to which ``Schedule.start`` gives the asker's slot.
+3. That task is a reply in the asker's conversation, so the dispatcher wakes the ask too. Its poll finds no answer.
+4. The second worker's handler replies to B, and ends. Its message is marked, but no ACK can pass the asker's message.
+5. B posts its answer. The dispatcher wakes the ask again, and this poll finds the answer.
+6. The asker waits until no borrower is using its slot, and ``d.ask`` returns.
+7. B's answer has also become a job, like any other agent's message. It is no task, so it waits until the asker's
+   handler has ended. Then it goes to a handler that matches, or is just marked.
 """
 
 from .agent import Agent

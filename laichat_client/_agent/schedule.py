@@ -69,9 +69,7 @@ class Schedule:
         self._pause_ends: list[tuple[float, int, Job]] = []  # A heap.
         self._throttles: list[RetryThrottle] = []
         # A job is in here from its failure with one of retry_on until the end of its next attempt.
-        self._throttle_of: dict[
-            Job, RetryThrottle
-        ] = {}  # From a failure with retry_on until the end of the next attempt.
+        self._throttle_of: dict[Job, RetryThrottle] = {}
         # Running jobs whose message a new stream has skipped. Their attempt runs to its end, but is never retried.
         self._skipped: set[Job] = set()
 

@@ -74,7 +74,8 @@ class Slots:
         # Every running job of the task's group must be willing to lend to it, or two would work on one conversation.
         if self._lent_from_depth(running_in_group) > task.task_depth:
             return None
-        # A slot is free, and no asker in its group can be waiting for this task. So it waits for its turn like any job.
+        # If a slot is free and nothing runs in the task's group, no asker is in its way. So it has no reason to pass
+        # the earlier jobs of its group, and waits for its turn like any job.
         if self.free and not running_in_group:
             return None
         # Try the slots of its own group's askers first, and then those of all other askers.

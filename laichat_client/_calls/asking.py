@@ -1,4 +1,8 @@
-"""Delegating tasks to other agents, and gathering their answers."""
+"""Delegate tasks to other agents, and gather their answers.
+
+``plan`` checks the arguments and finds the targets. ``ask`` posts the tasks, and polls for the answers (``replies``).
+In a handler it waits inside ``Workers.asking``, which lends the handler's slot. ``_agent`` describes an ask back.
+"""
 
 from __future__ import annotations
 
@@ -21,7 +25,8 @@ from .service import Service
 
 log = logging.getLogger("laichat_client.client")
 
-_ROSTER_WAIT = 10.0
+_ROSTER_WAIT = 10.0  # Seconds.
+# Room is counted in levels of replies below the depth limit. A long answer's parts stand one level below its head.
 _ROOM_FOR_TASK_AND_ANSWER = 2
 _ROOM_FOR_PARTS_TOO = 3
 
@@ -79,7 +84,7 @@ def ask(
 
 
 def _resolve(service: Service, names: list[str], topic_id: str, scope: Scope) -> list[str]:
-    """Return the targets' UUIDs. A team that starts together needs a moment to reach the roster."""
+    """Return the targets' UUIDs. Wait a while for one that is not on the roster, since it may just be starting."""
     began = monotonic()
     while True:
         try:
@@ -91,7 +96,8 @@ def _resolve(service: Service, names: list[str], topic_id: str, scope: Scope) ->
 
 
 def _post(service: Service, message: Message, tasks: list[Task], scope: Scope) -> list[Message]:
-    # Only the tasks for a person's message can move up the chain. Others are posted even if an answer cannot be long.
+    # Near the depth limit, the tasks for a person's message move up the chain, so that even a long answer has room.
+    # Those for an agent's message cannot move. They are posted as long as a short answer has room.
     room = _ROOM_FOR_PARTS_TOO if message.author_type is AuthorType.HUMAN else _ROOM_FOR_TASK_AND_ANSWER
     parent_id = posting.parent_for_reply(service, message, room, _renewed(service, scope))
     posted = []

@@ -59,7 +59,7 @@ class _Texts:
         joined = {one.sequence: self._joiner.add(one) for one in _oldest_first([*stored, message])}
         # In the plain loop the message may be a last part, which then stands for its text.
         self.message = joined.pop(message.sequence) or message
-        # A last part that did not join has its head beyond the messages that were read.
+        # Leave out a last part that did not join. Its head is older than the messages that were read.
         self._by_id = {text.id: text for text in joined.values() if text and not marks.part_of(text)}
 
     def others(self) -> list[Message]:
@@ -103,7 +103,7 @@ def _oldest_first(messages: list[Message]) -> list[Message]:
 
 
 def _is_part_of(stored: Message, text: Message) -> bool:
-    """A handler's message may be a joined text, whose own parts are no context for it."""
+    """Whether a stored message belongs to the text. A handler's message may be joined from parts; leave those out."""
     return stored.id == text.id or (stored.reply_to_message_id == text.id and marks.part_of(stored) is not None)
 
 
@@ -126,7 +126,8 @@ def _own_replies(
         return []
     parents = {one.id for one in context}
     if message.reply_depth >= MAX_REPLY_DEPTH:
-        parents.discard(message.reply_to_message_id or "")  # The answers to the message itself stand there.
+        # At the depth limit, answers to the message itself are posted under its parent. They are not its context.
+        parents.discard(message.reply_to_message_id or "")
     replies = [
         one
         for one in reversed(later)

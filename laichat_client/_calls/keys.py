@@ -23,12 +23,12 @@ def part_key(head_id: str, number: int) -> str:
 
 
 def last_part_key(post_key: str) -> str:
-    """Return the key that the last parts of all texts under one post's key share, so that only one can finish."""
+    """Return the key of a last part. All writers of one post use the same, so only one of their texts can finish."""
     return _derive("last", post_key)
 
 
 def next_key(key: str) -> str:
-    """Return the key to use when a head or a last part that is of no use holds this one."""
+    """Return the key to try next, if this one is taken by another text's head, or by a last part that ends nothing."""
     return _derive("next", key)
 
 

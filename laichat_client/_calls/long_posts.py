@@ -1,4 +1,7 @@
-"""Post a text in parts, exactly once, whoever else is posting under the same key and wherever a writer died.
+"""Post a text in parts, so that exactly one text finishes under its idempotency key.
+
+A *writer* is one call that posts the text. There can be several: a handler runs again after a crash, or two replicas
+answer one message. Their texts may differ, since a model does not repeat itself.
 
 The head takes the post's key, so a second writer finds it. All last parts under that key share another
 key, so only one text can finish. No writer waits for another. A writer that finds a head goes on as follows:
@@ -56,8 +59,8 @@ class LongPost:
         self._scope = scope
         self._time_for_a_part = scope.deadline - monotonic()
         self._parent_of_head = functools.cache(parent_of_head)
-        self._refusal: ChatError | None = None  # That of the whole text.
-        self._ways = list(cutting.ways_to_cut(post.content))  # Those that the server has not refused.
+        self._refusal: ChatError | None = None  # The server's refusal of the whole text, once that was tried.
+        self._ways = list(cutting.ways_to_cut(post.content))  # A way is removed when the server refuses its head.
         self._can_be_cut = bool(self._ways)
         self._last_key = keys.last_part_key(post.key)
 
@@ -88,7 +91,9 @@ class LongPost:
 
     def _post_head(self, key: str) -> PostResult:
         """Post ever smaller first parts, until the server takes one."""
-        if self._refusal is None:  # A restore has removed the head that answered in place of a refusal.
+        # Without a refusal, the first post found an earlier head, so the server never judged this text's length. A
+        # restore has since removed parts. The text may fit in one message, so try that first.
+        if self._refusal is None:
             try:
                 return self._service.post(self._post._replace(key=key), self._scope)
             except TOO_LONG as refusal:
@@ -176,8 +181,9 @@ class LongPost:
             text = joiner.add(last.message)
             if text is not None and text.id == head.id:
                 return _result(head, text.content, last.duplicated)
-        # A part before it is missing, so it finishes nothing. Every writer sees that, and moves to the same next key.
-        # If the restore has removed the last part too, its key is free again, and the other writers still use it.
+        # A restore has removed an earlier part, so this last part finishes nothing, but it holds the key. Every writer
+        # sees that, and moves to the same next key. If the last part is gone too, its key is free again. Keep it then,
+        # since the other writers still use it.
         if self._exists(last.message):
             self._last_key = keys.next_key(self._last_key)
         raise _PartsLost
@@ -188,5 +194,5 @@ def _holds(message: Message, part: Part) -> bool:
 
 
 def _result(head: Message, content: str, duplicated: bool) -> PostResult:
-    """It keeps the head's sequence, so that a wait for replies that starts there sees all the parts."""
+    """Return the whole text with the head's sequence. A wait for replies starts there, and so sees all the parts."""
     return PostResult(replaced(head, content=content), duplicated)

@@ -1,7 +1,7 @@
 """Reading the messages of a period of time from History, which can only be asked by sequence.
 
 Times rise with sequences, but not strictly: a transaction can take its time before it takes its sequence, and
-the clocks of two servers differ. So the search for a period's edge aims ``_DISORDER`` outside the period. The
+the clocks of two servers differ. So the search for a period's edge aims five minutes outside the period. The
 walk starts there, checks each message's own time, and ends as far beyond the other edge.
 """
 
@@ -18,7 +18,7 @@ from ..errors import RpcError
 from ..models import Message
 
 _DISORDER = timedelta(minutes=5)
-"""No message is older by more than this than one with a lower sequence."""
+"""The most by which a message's time is assumed to lie before that of a message with a lower sequence."""
 
 
 class Walk(Protocol):

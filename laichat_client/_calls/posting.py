@@ -20,7 +20,7 @@ log = logging.getLogger("laichat_client.client")
 
 INVESTIGATE = "INVESTIGATE"
 
-_ROOM_FOR_HEAD_AND_PARTS = 2
+_ROOM_FOR_HEAD_AND_PARTS = 2  # Levels of replies: the head, and the parts that reply to it.
 
 
 def post_message(
@@ -117,7 +117,7 @@ def _delegation(
 
 @contextlib.contextmanager
 def _with_key(key: str) -> Iterator[None]:
-    """Give every error the post's own key, also one from a later part. The application repeats the post with it."""
+    """Put the post's own key on any error, even one from a later part. The application needs it to repeat the post."""
     try:
         yield
     except ChatError as error:
@@ -153,7 +153,9 @@ def parent_for_reply(service: Service, message: Message, room: int, scope: Scope
 
 
 def _parent_of_head(service: Service, message: Message, refusal: ChatError, scope: Scope) -> str:
-    # An agent marks a message after ReplyDepthError. An asker is waiting for this one, so the handler must fail.
+    """Return the id under which a head has room for its parts."""
+    # A long answer to a deep task has no room. After ReplyDepthError, an agent would count the task as processed, and
+    # its asker would get nothing. So raise the server's refusal, which fails the handler.
     if message.delegation and message.reply_depth + _ROOM_FOR_HEAD_AND_PARTS > MAX_REPLY_DEPTH:
         raise refusal
     return parent_for_reply(service, message, _ROOM_FOR_HEAD_AND_PARTS, scope)

@@ -1,4 +1,7 @@
-"""Waiting for replies by polling History."""
+"""Wait for replies by polling History, for ``wait_for_reply`` and ``ask``.
+
+A stream would be quicker. But a consumer has only one for each topic, so opening one would evict its own subscriber.
+"""
 
 from __future__ import annotations
 
@@ -18,6 +21,7 @@ from .service import Service
 
 When: TypeAlias = Callable[[Message], object] | None
 
+# All times are in seconds.
 _FIRST_POLL_INTERVAL = 0.02
 _POLL_INTERVAL = 1.0
 _SHORTEST_POLL = 2.0
@@ -45,7 +49,7 @@ def next_poll_at(began: float) -> float:
 
 
 class Waiter:
-    """One wait for the answers to some questions in one topic. With ``outages``, those extend its deadline."""
+    """One wait for the answers to some questions in one topic. Given an ``OutageMeter``, outages extend the wait."""
 
     def __init__(self, service: Service, scope: Scope, deadline: float, outages: OutageMeter | None = None) -> None:
         self._service = service
@@ -66,7 +70,10 @@ class Waiter:
     def wait_for_all(
         self, questions: list[Message], when: When, timer: PollTimer | None = None
     ) -> list[Message | None]:
-        """Return the answers in the order of the questions. ``None`` is never the result of a failed poll."""
+        """Return the answers in the order of the questions, with ``None`` for each that did not come in time.
+
+        If the polls keep failing, this raises. So ``None`` always means that History was read, and had no answer.
+        """
         service = self._service
         topic_id = questions[0].topic_id
         all_are_tasks = all(question.delegation for question in questions)
@@ -122,6 +129,7 @@ class Waiter:
 
 
 def _counts(reply: Message, question: Message, own_id: str) -> bool:
+    """Whether a reply can be the answer. One that delegates cannot, and only a task's target can answer that task."""
     if reply.delegation:
         return False
     if task := question.delegation:

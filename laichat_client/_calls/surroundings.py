@@ -16,7 +16,7 @@ from .service import Service
 _WINDOW = 200  # A reply's conversation is usually among this many messages before it.
 _ROOM_FOR_LATER = 20  # How many messages may follow a new one before its context takes another call.
 _DEPTH_WORTH_A_PAGE = 3  # For fewer ancestors than this, a call for each is quicker than a page that may hold them.
-_FRUITLESS_PAGES = 2
+_FRUITLESS_PAGES = 2  # After this many pages without the parent that was sought, ancestors are fetched one by one.
 
 
 class Neighbours(NamedTuple):
@@ -44,6 +44,7 @@ def neighbours(service: Service, message: Message, recent: int, wanted: int, sco
     has_root = not is_reply
 
     def take(one: Message) -> bool:
+        """Keep a message, and return whether that is enough."""
         nonlocal has_root
         sequence = one.sequence
         if sequence != position:
@@ -63,9 +64,11 @@ def neighbours(service: Service, message: Message, recent: int, wanted: int, sco
         return Neighbours(later, earlier, _FRUITLESS_PAGES)
     if works and not has_root and len(earlier) < _WINDOW // 2:
         works = _read_ahead(service, message.topic_id, oldest(), _WINDOW, scope, take)
-    if len(earlier) < recent:  # Unlike the pages above, these are promised, so this read may wait or fail.
+    # The pages above were shortcuts. But the caller is promised `recent` messages, so this read may wait or raise.
+    if len(earlier) < recent:
         earlier += service.history(message.topic_id, lambda: scope, before=oldest(), limit=wanted - len(earlier))
-    if not works and scope.patient and not later:  # It may have waited out the outage that cost the newest page.
+    # An outage may have cost the newest page, and the read above may have waited that outage out. So try it again.
+    if not works and scope.patient and not later:
         _read_ahead(service, message.topic_id, MAX_SEQUENCE, size, scope, take_later)
     return Neighbours(later, earlier, _FRUITLESS_PAGES if works else 0)
 

@@ -24,7 +24,7 @@ def joiner(service: Service, scope: Callable[[], Scope], *, rereads: bool = Fals
 
 
 def head_of(service: Service, part: Message, scope: Scope) -> Message | None:
-    """Return the head that a later part replies to, or ``None`` if its parent is none."""
+    """Return the head that a later part replies to, or ``None`` if its parent is missing or is no head."""
     try:
         parent = service.get_message(part.reply_to_message_id or "", scope)
     except NotFoundError:

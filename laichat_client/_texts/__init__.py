@@ -10,4 +10,7 @@ part is the **head**, and the others reply to it, so the parts of two texts cann
           '-- helper: ⟦3/3⟧ ...             the last part, which finishes the text
 
 ``cutting`` makes the parts, and ``joining`` gives readers the whole text again.
+
+Two words mean something else in a subscription. There, a mark is ``mark_processed``, and the head is a topic's newest
+message.
 """

@@ -25,6 +25,8 @@ _ATTACHED = (("\u200c", "\u200d"), ("\U0001f3fb", "\U0001f3ff"), ("\U000e0020", 
 def ways_to_cut(text: str) -> Iterator[list[Part]]:
     """Yield up to four ways to post the text, from the largest parts to the smallest. Each has 2 to 50 parts."""
     fences = Fences(text)
+    # A huge text needs more than 50 parts of every usual size. Find a size at which it fits, and scale all four up, so
+    # that this one is the smallest.
     smallest = _SIZES[0]
     while cut(text, smallest, fences) is None:
         smallest *= 2
@@ -73,7 +75,8 @@ def cut(text: str, size: int, fences: Fences) -> list[Part] | None:
 
 def _best_cut(text: str, start: int, end: int) -> int:
     """Return where to end a part that has room up to ``end``."""
-    # Look through the last quarter. That must cover a closing fence, or `fences` could take it for an added one.
+    # Look for a separator in the last quarter, and at least as far back as a closing fence is long. Then a cut after
+    # the text's own fence falls at that line's end, which is how `fences` tells it from an added one.
     earliest = end - max((end - start) // 4, LONGEST_CLOSING)
     for separator in _SEPARATORS:
         position = text.rfind(separator, earliest, end + len(separator))
@@ -81,7 +84,7 @@ def _best_cut(text: str, start: int, end: int) -> int:
             break
     else:
         position = cluster_boundary(text, start, end)
-    # A server may trim the end of a post. So white space goes to the next part, where the mark shields it.
+    # A server may trim the end of a post. So white space goes to the next part, where it follows the mark.
     before_spaces = start + len(text[start:position].rstrip())
     return before_spaces if before_spaces >= (start + end) // 2 else position
 

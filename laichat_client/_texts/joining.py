@@ -1,4 +1,4 @@
-"""Show readers whole texts in place of parts. Every reader goes through ``Joiner``, and has no rule of its own."""
+"""Show readers whole texts in place of parts. All joining goes through ``Joiner``, so that they see the same text."""
 
 from __future__ import annotations
 
@@ -30,13 +30,17 @@ class Joiner:
         self._head_ids: dict[str, str] = {}  # For every later part that was seen.
 
     def add(self, message: Message) -> Message | None:
-        """Return the text that this message finishes, which is usually the message itself."""
+        """Return the text that this message finishes, which is usually the message itself.
+
+        A note or an earlier part gives ``None``. A last part whose other parts cannot be found comes back unjoined.
+        """
         part = marks.part_of(message)
         if part is None:
             return None if marks.is_note(message) else self.under_head(message)
         if not part.is_last:
             self._keep(message, part)
             return None
+        # With `rereads`, forget all but the head. `_finish` then finds parts missing, and they are read again.
         if self._rereads and (head := self._head_of(message)):
             self._bodies[head.id] = {1: self._bodies[head.id][1]}
         text = self._finish(message, part)
@@ -50,7 +54,10 @@ class Joiner:
         return self.under_head(text or message)
 
     def follow_parts_of(self, texts: Iterable[Message]) -> None:
-        """Recognise the parts under messages that are older than all that ``add`` will get."""
+        """Treat these messages as heads, although ``add`` will get only what follows them.
+
+        A question may be a long text. A reply to any of its parts is then recognised as a reply to the question.
+        """
         for text in texts:
             self._keep(text, Part(1, False, ""))
 

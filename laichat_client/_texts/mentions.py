@@ -1,6 +1,6 @@
 """Recognise ``@name`` as a reader would, in time and memory that are linear in the text.
 
-Case is ignored, and so are the marks that a script's writers may leave out. A command in Telegram's form,
+Case is ignored, and so are accents that a script's writers may leave out. A command in Telegram's form,
 ``/ask@name``, is a mention. Code, quoted lines, links, paths, mail addresses and longer handles are not.
 """
 
@@ -91,7 +91,10 @@ def _folded_names(names: Iterable[str]) -> tuple[list[str], int]:
 
 
 def _outside_code(text: str) -> Iterator[str]:
-    """Code ends at the next delimiter of the same kind, or a longer fence. One that is never closed hides nothing."""
+    """Yield the pieces of the text that are not Markdown code.
+
+    Code ends at the next delimiter of the same kind, or at a longer fence. One that is never closed hides nothing.
+    """
     delimiters = [(found[0].strip(), *found.span()) for found in _CODE_DELIMITER.finditer(text)]
     # Going backwards finds the end of every span in one pass.
     closed_at: dict[int, int] = {}  # Where the code ends, for each place at which it could start.

@@ -12,7 +12,7 @@ from ..models import Message
 SMALLEST_BUDGET = 500
 """Enough for two messages with their tags, and for the placeholder."""
 
-_PLACEHOLDER = "(The chat so far.)"
+_PLACEHOLDER = "(The chat so far.)"  # The first turn, if the oldest text is the agent's own.
 _BETWEEN_TEXTS = "\n\n"
 _CUT = "\n[… cut …]\n"
 _LONGEST_NAME = 64
@@ -41,7 +41,8 @@ class _Entry:
         self.message = message
         is_own = message.author_id == context.own_id
         self.role = "assistant" if is_own else "user"
-        self._text = _TAG_BRACKET.sub("&lt;", message.content)  # So that nobody can speak as another.
+        # Escape our tag in the text. Otherwise a person could type one, and pose as somebody else.
+        self._text = _TAG_BRACKET.sub("&lt;", message.content)
         name = html.escape(" ".join(context.names[message.author_id].split()))[:_LONGEST_NAME]
         self._opening = "" if is_own else f'<message from="{name}">'
         self._closing = "" if is_own else "</message>"

@@ -11,7 +11,7 @@ from .. import _arguments as checks
 if TYPE_CHECKING:
     from tenacity import Retrying
 
-# The most seconds to which longer_timeout grows. That is enough for 64 MiB at 100 KB/s.
+# The most seconds to which longer_timeout grows. That is enough for 64 MB at 100 KB/s.
 LONGEST_TRY = 640.0
 
 

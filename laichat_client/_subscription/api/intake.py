@@ -2,7 +2,7 @@
 
 An agent takes deliveries as fast as they come, and marks them much later. So the inbox's bounds do not limit its
 memory. Instead, a topic is *throttled* while the agent has enough of its work. Its frames then stay in the inbox until
-a mark makes room, or until its generation ends.
+a mark makes room, or until its generation ends. This has nothing to do with the agent's ``RetryThrottle``.
 """
 
 from __future__ import annotations

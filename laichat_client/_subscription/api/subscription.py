@@ -62,7 +62,7 @@ class _Deliveries:
         """Record that the work on a delivery, or on a list of them, is done. The ACK is sent in the background.
 
         Any order works, and marking twice is harmless. It returns ``True`` if every mark counted. It returns ``False``
-        if a message will be replayed: the subscription is closed, or the stream has ended and marks are not remembered.
+        if a message may be replayed: the subscription is closed, or the stream has ended and marks are not remembered.
         Another subscription's delivery raises ``ValueError``, and nothing is marked.
         """
         driver = self._driver

@@ -89,6 +89,7 @@ class Acks:
         flush_waits = ledger.stored < self._flush_to <= ledger.ceiling
         if ledger.due and flush_waits and not self.failures:
             return 0.0
+        # With marks to send and no timer, `_look_at` is 0. So the first mark after a quiet time goes at once.
         if ledger.due or self._look_at:
             return self._look_at
         if reader_blocked and ledger.repeatable:

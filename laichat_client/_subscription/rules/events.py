@@ -1,7 +1,7 @@
 """The machine's inputs and outputs. It is given events, and returns actions for the threads to carry out.
 
 Many of them have a ``stream`` number. The machine counts it up whenever it opens or cancels a stream, so it can tell a
-late event of an old stream from one of the current stream.
+late event of an old stream from one of the current stream. It is not the generation, which is what a delivery carries.
 
 Actions that a fork causes have ``reuse_token`` set. A token provider may itself fork, so asking it again could loop.
 """

@@ -349,7 +349,11 @@ class Feed:
         return True
 
     def is_stored(self, sequence: int) -> bool:
-        """Whether a flush may stop waiting for this sequence. See ``Ledger.flush_limit`` and ``Machine.is_stored``."""
+        """Whether a flush may stop waiting for this sequence. Usually that means that the server has confirmed it.
+
+        It is also true where no ACK can come. ``Ledger.flush_limit`` lowers the goal for remembered marks that may
+        never be replayed, and ``Machine.is_stored`` has the cases of a backfill.
+        """
         if self.machine.delivering:
             self.skip_marked()
             limit = self.ledger.flush_limit(self.machine.probes.head, unmarked_queued=bool(self.frames))

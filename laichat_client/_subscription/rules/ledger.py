@@ -304,7 +304,10 @@ class Ledger:
         self.unmarked.pop(sequence, None)
 
     def mark_late(self, generation: int, sequence: int, message_id: str) -> bool:
-        """Record a delivery of an ended generation as processed, and return whether that counts."""
+        """Record a delivery of an ended generation as processed, and return whether that counts.
+
+        It counts only if marks are remembered. This very mark may turn that on; see ``_record_lost_mark``.
+        """
         if sequence > self.stored:
             self._record_lost_mark(sequence, generation)
         if not self.remembered_marks:
@@ -317,7 +320,8 @@ class Ledger:
             if same_message:
                 del self.unmarked[sequence]
             return same_message
-        # If the message will not come again, there is nothing to remember. Otherwise, have its replay skipped.
+        # No message up to `passed` will come again, so there is nothing to remember for one of those. For a later one,
+        # remember the mark, so that its replay is skipped. That fails only if the map is full.
         passed = max(self.last_handed_out, self.stored if self.position is None else self.position)
         return sequence <= passed or self.remembered_marks.set(sequence, fingerprint(message_id))
 
@@ -360,6 +364,7 @@ class Ledger:
     def marked_up_to(self) -> int:
         """How far the application has marked without a gap, in any generation. It is the goal of a flush."""
         if not self.remembered_marks:
+            # The goal is an ended generation's lost marks, until this generation has marked its own first message.
             return self.ackable or self.unconfirmed_ack
         if self.unmarked:
             return self.ackable

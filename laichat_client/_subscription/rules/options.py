@@ -55,7 +55,10 @@ class SubscriptionOptions:
             raise ValueError("with a list of topics, after must be 0 or a function that gives each topic's position")
 
     def position(self, topic: Topic) -> int | None:
-        """Return what ``after=`` says for a topic, or ``None`` if it was not given. This may run application code."""
+        """Return what ``after=`` says for a topic, or ``None`` if it was not given.
+
+        This may run the application's function. So unlike all else in ``rules`` it can block; call it without the lock.
+        """
         if not callable(self.after):
             return None if self.after is checks.NOT_GIVEN else self.after
         name = f"the position that after= returned for {topic.slug!r}"

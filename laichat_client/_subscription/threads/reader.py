@@ -1,7 +1,8 @@
 """A topic's reader thread. It opens each stream that the machine asks for, and puts its frames into the inbox.
 
 Each stream has a connection of its own. The reader decides nothing about reconnecting: it reports how the stream ended,
-and waits for the next ``Open``. To cancel a stream, another thread closes its connection.
+and waits for the next ``Open``. It closes the connection of a stream that has ended. To cancel a stream that has not,
+a driver thread closes the connection, which makes the reader's iterator raise. Closing twice is harmless.
 """
 
 from __future__ import annotations
@@ -58,7 +59,7 @@ class Reader:
                 driver.dispatch(self.feed, StreamEnded(open_action.stream, error.with_traceback(None)))
 
     def _read(self, open_action: Open) -> None:
-        """Read one stream. It always ends by raising."""
+        """Read one stream, and raise the error that ended it. Even an orderly end is an ``UnavailableError``."""
         bearer = self._token(open_action)
         # gRPC reads ahead of us by this many bytes. Divide its allowance among the topics, to bound the total.
         window = max(WINDOW_BYTES // len(self._driver.feeds), _SMALLEST_WINDOW)
@@ -100,7 +101,10 @@ class Reader:
             self._streams.in_token_provider.discard(self.feed)
 
     def _queue_until_fork(self, frames: Iterator[bytes], watch: ForkWatch | None) -> bytes:
-        """Put frames into the inbox. Return the first that arrives after a fork, as some may be missing before it."""
+        """The reader's main loop: put frames into the inbox until the stream ends, which raises.
+
+        After a fork that ran no hooks, return the next frame instead, since some may be missing before it.
+        """
         feed = self.feed
         inbox = self._driver.inbox
         turn = reader_turns.of_this_process()

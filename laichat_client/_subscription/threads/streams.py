@@ -18,7 +18,7 @@ from .stream_calls import StreamCalls
 class Streams:
     def __init__(self, transport: Transport, inbox: Inbox, changed: Condition) -> None:
         self.calls: dict[Feed, StreamCalls] = {}
-        """For each topic whose stream has a connection, the calls that go with it."""
+        """What sends each topic's ACKs and probes, from when its reader has a connection until ``cancel``."""
         self.in_token_provider: set[Feed] = set()
         """The topics whose reader is getting a token, and so has no connection yet. Readers write it unlocked."""
         self.cancelling = 0
