@@ -19,6 +19,10 @@ from ..models import Message
 
 # A stream can lose a message or fall silent unnoticed, so an ask polls this often even if nothing wakes it.
 _POLL_INTERVAL_WITH_A_STREAM = 10.0
+# Streams stay open while the service's database is down, so only a poll can notice that outage and extend the timeout.
+# An ask with a short timeout therefore polls more often, so that an unnoticed outage takes only a small share of it.
+_POLLS_IN_A_TIMEOUT = 10
+_SHORTEST_POLL_INTERVAL = 1.0
 # With hundreds of asks those polls add up, for the agent and for the service. Each ask then polls less often.
 _MOST_POLLS_A_SECOND = 20
 # Nothing wakes an ask when its stream stops flowing, or when its asyncio task is cancelled. So it wakes this often to
@@ -36,12 +40,13 @@ class WaitingAsk:
         deadline: float,
         interrupt: Interrupt,
         stream_is_flowing: Callable[[], bool],
-        rare_poll_interval: Callable[[], float],
+        rare_poll_interval: Callable[[float], float],
     ) -> None:
         self.conversation = conversation
         self.deadline = deadline
         self.interrupt = interrupt
         self._stream_is_flowing = stream_is_flowing
+        self._timeout = deadline - monotonic()
         self._rare_poll_interval = rare_poll_interval
         self._woken = Condition(lock)  # Not an Event, since a signal handler that sets one can deadlock.
         self._should_poll = False
@@ -62,7 +67,7 @@ class WaitingAsk:
         began = monotonic()
         while True:
             self.interrupt()
-            rare_poll_at = min(began + self._rare_poll_interval(), self.deadline)
+            rare_poll_at = min(began + self._rare_poll_interval(self._timeout), self.deadline)
             due_at = rare_poll_at if self._stream_is_flowing() else poll_at
             now = monotonic()
             if self._should_poll or now >= due_at:
@@ -77,9 +82,10 @@ class WaitingAsks:
         self._by_conversation: dict[str, list[WaitingAsk]] = {}
         self._count = 0
 
-    def rare_poll_interval(self) -> float:
+    def rare_poll_interval(self, timeout: float) -> float:
         """Return the seconds between the polls of an ask that nothing wakes."""
-        return max(_POLL_INTERVAL_WITH_A_STREAM, self._count / _MOST_POLLS_A_SECOND)
+        wanted = min(_POLL_INTERVAL_WITH_A_STREAM, timeout / _POLLS_IN_A_TIMEOUT)
+        return max(wanted, _SHORTEST_POLL_INTERVAL, self._count / _MOST_POLLS_A_SECOND)
 
     def register(self, ask: WaitingAsk) -> None:
         self._count += 1

@@ -54,6 +54,12 @@ def answer_to(fake, question):
     ).content
 
 
+def poll_every(monkeypatch, seconds):
+    """Set how often an ask polls if nothing wakes it."""
+    monkeypatch.setattr(waiting_asks, "_POLL_INTERVAL_WITH_A_STREAM", seconds)
+    monkeypatch.setattr(waiting_asks, "_SHORTEST_POLL_INTERVAL", seconds)
+
+
 @pytest.mark.parametrize("count", [1, 3])
 def test_agents_that_ask_each_other_get_their_answers(fake, make_agent, count):
     all_asking = threading.Barrier(2 * count)
@@ -196,7 +202,7 @@ def test_a_stop_ends_the_wait_for_a_borrower(fake, make_agent, dba):
 
 
 def test_the_stream_wakes_an_ask_and_other_traffic_causes_no_poll(fake, make_agent, dba, monkeypatch):
-    monkeypatch.setattr(waiting_asks, "_POLL_INTERVAL_WITH_A_STREAM", 600)
+    poll_every(monkeypatch, 600)
     agent = make_agent("bot", workers=2)
     agent.on_message("why")(lambda d: d.reply(d.ask({"dba": "disk?"}, timeout=600)["dba"].content))
     with agent:
@@ -223,7 +229,7 @@ def test_an_answer_amid_a_burst_wakes_its_ask(fake, make_agent, dba, monkeypatch
             fake.say()
             until(lambda: agent.stats()["ops"].queued == 3)
 
-    monkeypatch.setattr(waiting_asks, "_POLL_INTERVAL_WITH_A_STREAM", 600)
+    poll_every(monkeypatch, 600)
     agent = make_agent("bot", order_by=burst)
     agent.on_message("why")(lambda d: d.reply(d.ask({"dba": "disk?"}, timeout=600)["dba"].content))
     with agent:
@@ -236,7 +242,7 @@ def test_an_answer_amid_a_burst_wakes_its_ask(fake, make_agent, dba, monkeypatch
 
 @pytest.mark.parametrize("trouble", ["down", "held", "silent"])
 def test_an_ask_polls_when_the_stream_cannot_wake_it(fake, make_agent, dba, monkeypatch, trouble):
-    monkeypatch.setattr(waiting_asks, "_POLL_INTERVAL_WITH_A_STREAM", 0.2 if trouble == "silent" else 600)
+    poll_every(monkeypatch, 0.2 if trouble == "silent" else 600)
     if trouble == "held":
         monkeypatch.setattr(intake, "MAX_UNMARKED", 1)
     if trouble == "silent":
@@ -355,8 +361,26 @@ def test_asks_are_answered_after_an_outage_that_is_longer_than_their_timeout(ser
     assert [answer and answer.content for answer in answers] == ["full"] * 8
 
 
+def test_an_outage_of_the_database_that_ends_just_before_the_timeout_extends_it(service):
+    asker = Agent(service.client(retry=QUICK), ["ops"], join=True)
+    specialist = service.client("dba")
+    specialist.sync_topic_memberships(["ops"])
+    answers = []
+    asker.on_message()(lambda d: answers.append(d.ask({"dba": "disk?"}, timeout=4)["dba"]))
+    with asker:
+        service.say()
+        (task,) = until(lambda: [message for message in specialist.history("ops") if message.delegation])
+        service.database("INTERNAL")
+        until(lambda: task.age > 3)
+        service.database("OK")
+        until(lambda: task.age > 4.5)
+        specialist.reply(task, "full")
+        until(lambda: answers)
+    assert answers[0].content == "full"
+
+
 def test_an_ask_times_out_although_every_poll_fails_at_first(fake, make_agent, dba, monkeypatch):
-    monkeypatch.setattr(waiting_asks, "_POLL_INTERVAL_WITH_A_STREAM", 0.05)
+    poll_every(monkeypatch, 0.05)
     monkeypatch.setattr(outage_meter, "_TIME_TO_RECONNECT", 0.2)
     wait_for_poll = waiting_asks.WaitingAsk.wait_for_poll
 
@@ -373,7 +397,7 @@ def test_an_ask_times_out_although_every_poll_fails_at_first(fake, make_agent, d
 
 @pytest.mark.parametrize("ended_by", ["answer", "stop", "takeover"])
 def test_a_waiting_ask_sleeps_until_it_is_woken(fake, make_agent, dba, monkeypatch, ended_by):
-    monkeypatch.setattr(waiting_asks, "_POLL_INTERVAL_WITH_A_STREAM", 600)
+    poll_every(monkeypatch, 600)
     monkeypatch.setattr(waiting_asks, "_CHECK_INTERVAL", 600)
     looks = []
     monkeypatch.setattr(intake.Intake, "is_flowing", lambda *_: looks.append(1) or True)
@@ -395,7 +419,7 @@ def test_a_waiting_ask_sleeps_until_it_is_woken(fake, make_agent, dba, monkeypat
 
 
 def test_many_waiting_asks_share_a_limit_on_their_polls(fake, make_agent, dba, monkeypatch):
-    monkeypatch.setattr(waiting_asks, "_POLL_INTERVAL_WITH_A_STREAM", 0.01)
+    poll_every(monkeypatch, 0.01)
     agent = make_agent("bot", workers=10)
     agent.on_message()(lambda d: d.ask({"dba": "disk?"}, timeout=600))
     with agent:
