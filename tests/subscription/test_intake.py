@@ -126,7 +126,7 @@ def test_a_delivery_of_an_ended_stream_cannot_end_the_next_one(service, new_inta
 
 
 @pytest.mark.parametrize("bound", ["count", "bytes"])
-def test_a_topic_is_throttled_until_a_mark_or_a_reconnect(service, new_intake, monkeypatch, bound):
+def test_a_topic_is_held_back_until_a_mark_or_a_reconnect(service, new_intake, monkeypatch, bound):
     if bound == "count":
         monkeypatch.setattr(intake_module, "MAX_UNMARKED", 3)
     intake = new_intake(service, max_queued_bytes=6000 if bound == "bytes" else 1 << 20)

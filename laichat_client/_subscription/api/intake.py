@@ -1,7 +1,7 @@
 """All that an agent sees of its subscription, and the flow control between the two.
 
 An agent takes deliveries as fast as they come, and marks them much later. So the inbox's bounds do not limit its
-memory. Instead, a topic is *throttled* while the agent has enough of its work. Its frames then stay in the inbox until
+memory. Instead, a topic is *held back* while the agent has enough of its work. Its frames then stay in the inbox until
 a mark makes room, or until its generation ends. This has nothing to do with the agent's ``RetryThrottle``.
 """
 
@@ -39,11 +39,11 @@ class _Load:
     """Their sum."""
     earlier_size: int = 0
     """The bytes of ended generations. The agent keeps those messages until their replays take their place."""
-    throttled: bool = False
-    throttled_at: float | None = None
-    """When the topic was first throttled for the present backlog. ``None`` once that backlog has been taken."""
-    unthrottled_at: float = 0.0
-    """When the throttle was last lifted."""
+    held_back: bool = False
+    held_back_at: float | None = None
+    """When the topic was first held back for the present backlog. ``None`` once that backlog has been taken."""
+    released_at: float = 0.0
+    """When it was last released."""
 
 
 class Intake:
@@ -66,7 +66,7 @@ class Intake:
     def take(self) -> list[tuple[Delivery, float]]:
         """Block for the next deliveries, and return each with the time at which it arrived.
 
-        That time is on the monotonic clock, and is moved back by as long as throttling kept the message waiting. After
+        That time is on the monotonic clock, and is earlier by as long as the message was held back. After
         a stop the list is empty. A terminal failure that came before any stop is raised. This may run the application's
         ``after=`` function.
         """
@@ -98,8 +98,8 @@ class Intake:
                 size = load.sizes.pop(sequence, 0)
                 load.size -= size
                 self._total_size -= size
-                if load.throttled and not self._is_full(load):
-                    self._unthrottle(feed, load)
+                if load.held_back and not self._is_full(load):
+                    self._release(feed, load)
         return counted
 
     def reconnect(self, delivery: Delivery) -> None:
@@ -156,11 +156,11 @@ class Intake:
         return (
             feed.machine.delivering
             and feed.connected
-            and not (self._driver.inbox.is_throttled(feed) or self.is_stopped())
+            and not (self._driver.inbox.is_held_back(feed) or self.is_stopped())
         )
 
     def _admit(self, delivery: Delivery) -> float:
-        """Count a delivery against the bounds, throttle its topic if that is now full, and return when it arrived."""
+        """Count a delivery against the bounds, hold its topic back if that is now full, and return when it arrived."""
         origin = origin_of(delivery)
         feed = origin.feed
         load = self._loads.get(feed)
@@ -179,7 +179,7 @@ class Intake:
         load.earlier_size -= replayed
         self._total_size += size - replayed
         if self._is_full(load):
-            self._throttle(feed, load)
+            self._hold_back(feed, load)
         return arrived_at
 
     def _begin_generation(self, feed: Feed, load: _Load, generation: int) -> None:
@@ -187,35 +187,35 @@ class Intake:
         load.earlier_size += load.size
         load.size = 0
         load.sizes = {}
-        if load.throttled:
-            self._unthrottle(feed, load)
+        if load.held_back:
+            self._release(feed, load)
 
     def _is_full(self, load: _Load) -> bool:
-        """Whether to throttle the topic. All share one budget, but each may always use an even share of it."""
+        """Whether to hold the topic back. All share one budget, but each may always use an even share of it."""
         over_budget = self._total_size >= self._budget
         over_share = load.size * len(self._loads) >= self._budget
         return len(load.sizes) >= MAX_UNMARKED or (over_budget and over_share)
 
-    def _throttle(self, feed: Feed, load: _Load) -> None:
-        load.throttled = True
-        if load.throttled_at is None:
-            load.throttled_at = monotonic()
-        self._driver.inbox.throttle(feed)
+    def _hold_back(self, feed: Feed, load: _Load) -> None:
+        load.held_back = True
+        if load.held_back_at is None:
+            load.held_back_at = monotonic()
+        self._driver.inbox.hold_back(feed)
 
-    def _unthrottle(self, feed: Feed, load: _Load) -> None:
-        load.throttled = False
-        load.unthrottled_at = monotonic()
-        self._driver.inbox.unthrottle(feed)
+    def _release(self, feed: Feed, load: _Load) -> None:
+        load.held_back = False
+        load.released_at = monotonic()
+        self._driver.inbox.release(feed)
 
 
 def _arrival(load: _Load, delivery: Delivery) -> float:
-    """Return the present time, less the time for which throttling has kept this message waiting."""
+    """Return the present time, less the time for which this message was held back."""
     now = monotonic()
-    if load.throttled_at is None:
+    if load.held_back_at is None:
         return now
     posted_at = now - delivery.message.age
-    if posted_at > load.unthrottled_at:
+    if posted_at > load.released_at:
         # This message never waited. Messages come in order, so none that did is left.
-        load.throttled_at = None
+        load.held_back_at = None
         return now
-    return now - (load.unthrottled_at - max(posted_at, load.throttled_at))
+    return now - (load.released_at - max(posted_at, load.held_back_at))

@@ -25,7 +25,7 @@ ALL_TOPICS: Final = AllTopics.ALL_TOPICS
 Position: TypeAlias = int | Callable[[Topic], int]
 
 _RECONNECT = Backoff(initial=0.1, maximum=10.0)
-_CURE_FOR_A_TIME = "client.history(topic, since=...) finds the messages from a time on, with their sequences"
+CURE_FOR_A_TIME = "client.history(topic, since=...) finds the messages from a time on, with their sequences"
 
 
 @dataclass(eq=False, repr=False)
@@ -42,7 +42,7 @@ class SubscriptionOptions:
         if self.after is None:
             raise ValueError("after=None is not a position; use after=0 for the beginning, or leave it out")
         if self.after is not checks.NOT_GIVEN and not callable(self.after):
-            checks.sequence("after", self.after, _CURE_FOR_A_TIME)
+            checks.sequence("after", self.after, CURE_FOR_A_TIME)
         checks.flag("remember_marks", self.remember_marks)
         checks.integer("max_queued", self.max_queued, least=1)
         checks.integer("max_queued_bytes", self.max_queued_bytes, least=1)
@@ -53,20 +53,3 @@ class SubscriptionOptions:
     def check_for_group(self) -> None:
         if isinstance(self.after, int) and self.after:
             raise ValueError("with a list of topics, after must be 0 or a function that gives each topic's position")
-
-    def position(self, topic: Topic) -> int | None:
-        """Return what ``after=`` says for a topic, or ``None`` if it was not given.
-
-        This may run the application's function. So unlike all else in ``rules`` it can block; call it without the lock.
-        """
-        if not callable(self.after):
-            return None if self.after is checks.NOT_GIVEN else self.after
-        name = f"the position that after= returned for {topic.slug!r}"
-        try:
-            position = self.after(topic)
-        # This can run inside the subscription's `__next__`, where StopIteration would end the loop without an error.
-        except StopIteration as error:
-            raise RuntimeError(f"after= raised StopIteration for {topic.slug!r}") from error
-        if position is None:
-            raise ValueError(f"{name} is None; return 0 for the beginning")
-        return checks.sequence(name, position, _CURE_FOR_A_TIME)

@@ -51,7 +51,7 @@ class Inbox(queue.Queue[Any]):
         """How many generations have ended. When this changes, a batch drops the deliveries that have gone stale."""
         self._halted_for_good = False
         self._listed: set[Feed] = set()  # The members of the queue, for a quick test.
-        self._throttled: set[Feed] = set()
+        self._held_back: set[Feed] = set()
         self._put_back: deque[tuple[Origin, OpaqueDelivery]] = deque()
         self._sleepers = 0  # The takers that wait, and want to be woken for each frame.
         self._choosers = 0  # The waiting takers that may not want the next frame. See `wait_as_chooser`.
@@ -114,7 +114,7 @@ class Inbox(queue.Queue[Any]):
 
     def _offer(self, feed: Feed) -> None:
         """Put a topic into the rotation if it has frames to hand out, and wake a taker for each frame."""
-        if feed.frames and feed not in self._throttled:
+        if feed.frames and feed not in self._held_back:
             if feed not in self._listed:
                 self.queue.append(feed)
                 self._listed.add(feed)
@@ -144,7 +144,7 @@ class Inbox(queue.Queue[Any]):
         feeds = self.queue
         while feeds and not self.halted:
             feed = feeds[0]
-            if feed not in self._throttled and (delivery := feed.take()):
+            if feed not in self._held_back and (delivery := feed.take()):
                 feeds.rotate(-1)
                 self._streak += 1
                 return delivery
@@ -225,24 +225,24 @@ class Inbox(queue.Queue[Any]):
     def resume(self) -> None:
         self.halted = self._halted_for_good
 
-    def throttle(self, feed: Feed) -> None:
-        """Leave a topic's frames in its queue until ``unthrottle``, or until its generation ends."""
-        self._throttled.add(feed)
+    def hold_back(self, feed: Feed) -> None:
+        """Leave a topic's frames in its queue until ``release``, or until its generation ends."""
+        self._held_back.add(feed)
 
-    def unthrottle(self, feed: Feed) -> None:
-        self._throttled.discard(feed)
+    def release(self, feed: Feed) -> None:
+        self._held_back.discard(feed)
         self._offer(feed)
 
     def end_generation(self, feed: Feed) -> None:
-        """Lift the topic's throttle, and wake the takers, since a batch may hold deliveries that are now stale."""
-        self._throttled.discard(feed)
+        """Release the topic, and wake the takers, since a batch may hold deliveries that are now stale."""
+        self._held_back.discard(feed)
         self.ended_generations += 1
         self.not_empty.notify_all()
 
     # These need no lock.
 
-    def is_throttled(self, feed: Feed) -> bool:
-        return feed in self._throttled
+    def is_held_back(self, feed: Feed) -> bool:
+        return feed in self._held_back
 
     def disown(self) -> None:
         """Halt in a forked child. The lock may belong to a thread that the child does not have, so do not take it."""

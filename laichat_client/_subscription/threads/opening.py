@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 from functools import partial
 
+from ... import _arguments as checks
 from ..._process import fork, greenlets
 from ..._process.clock import monotonic
 from ..._transport.scope import FOREVER, Scope
@@ -14,6 +15,7 @@ from ..rules.events import Trigger
 from ..rules.feed import Feed
 from ..rules.ledger import Ledger
 from ..rules.machine import Machine, MachineSettings
+from ..rules.options import CURE_FOR_A_TIME, Position
 from .driver import Driver
 from .reader import Reader
 
@@ -73,7 +75,25 @@ def _new_feeds(driver: Driver, topics: list[Topic], timeout: float | None) -> li
 
     ``timeout`` is that of ``subscribe``, or ``None`` for topics that ``ALL_TOPICS`` has found later.
     """
-    return [_new_feed(driver, topic, driver.options.position(topic), timeout) for topic in topics]
+    return [_new_feed(driver, topic, _position(driver.options.after, topic), timeout) for topic in topics]
+
+
+def _position(after: Position, topic: Topic) -> int | None:
+    """Return what ``after=`` says for a topic, or ``None`` if it was not given.
+
+    This may run the application's function, which can block.
+    """
+    if not callable(after):
+        return None if after is checks.NOT_GIVEN else after
+    name = f"the position that after= returned for {topic.slug!r}"
+    try:
+        position = after(topic)
+    # This can run inside the subscription's `__next__`, where StopIteration would end the loop without an error.
+    except StopIteration as error:
+        raise RuntimeError(f"after= raised StopIteration for {topic.slug!r}") from error
+    if position is None:
+        raise ValueError(f"{name} is None; return 0 for the beginning")
+    return checks.sequence(name, position, CURE_FOR_A_TIME)
 
 
 def _new_feed(driver: Driver, topic: Topic, position: int | None, timeout: float | None) -> Feed:
