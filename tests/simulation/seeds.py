@@ -1,7 +1,38 @@
-"""The seeds that once failed, which ``make test`` always runs."""
+"""The seeds that ``make test`` runs besides each scenario's first ones.
+
+Each failed with the bug that its comment names, whether the SDK once had that bug or it was planted. A change to the
+SDK's threads or to a scenario can give a seed another schedule. ``make simulate`` does not depend on any one seed.
+"""
 
 ONCE_FAILED = [
-    "batches:22",  # A backfill from the beginning missed sequence 1, which was posted between its first two calls.
-    "forks:235",  # Threads that forked during the first connection kept the gate closed on each other.
-    "all_topics:5",  # A thread in drain() took the wake-up of a thread in get().
+    # A thread in drain() took the wake-up of another consumer.
+    "all_topics:386",
+    # A restore removed a last part, and two writers each finished a text.
+    *("rival_writers:57", "rival_writers:200"),
+    # A writer went on although another text had taken the place of a part.
+    *("rival_writers:23", "rival_writers:43"),
+    # A job was removed before its message was marked.
+    "agent_replays:23",
+    # A task whose stream had ended borrowed a slot, and spun.
+    *("agents_ask:191", "agents_ask:342"),
+    # An ask forgot a wake-up that came during its poll.
+    *("agents_ask:33", "agents_ask:56"),
+    # An agent counted as running only once its dispatcher had begun, which by then could have finished.
+    *("agent_races:369", "agent_races:441"),
+    # A frame came while its topic was being taken off the inbox's list.
+    "agent:706",
+    # A batch kept the deliveries of a stream that had ended.
+    *("batches:77", "batches:88"),
+    # A flush did not poll, and so missed a frame.
+    *("lost_marks:31", "lost_marks:35"),
+    # Two callers each made the shared connection.
+    "races:21",
+    # A call made the shared connection while the client was closing.
+    "races:23",
+    # A client listed its subscriptions before it refused new ones.
+    *("agent_races:231", "races:671"),
+    # A fork closed its gate late.
+    *("forks:38", "races:137", "races:357"),
+    # A subscription began just as a fork ended, and was never resumed.
+    "races:834",
 ]
