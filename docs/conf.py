@@ -1,11 +1,10 @@
 import inspect
-from importlib import metadata
 
 import laichat_client
 import laichat_client.testing
 
 project = "laichat-client"
-release = metadata.version(project)
+release = laichat_client.__version__
 extensions = ["sphinx.ext.autodoc"]
 autodoc_member_order = "bysource"
 html_show_copyright = False

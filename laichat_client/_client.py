@@ -49,7 +49,7 @@ class Client:
 
     :param address: ``host:port`` or ``https://host``; the port defaults to 443. For a loopback
         address, ``http://`` means plaintext.
-    :param token: A string, or a function that is asked for one before every attempt.
+    :param token: A string, or a function that is asked for one before every try.
     :param insecure: Use plaintext, which exposes the token. Fit only for a trusted network.
     :param ca_file: PEM certificates to trust instead of those that Python's ``ssl`` trusts.
     :param cert_file: A PEM certificate chain, for mutual TLS.
@@ -156,7 +156,7 @@ class Client:
     ) -> Subscription:
         """Open the topic's stream, and return once the server has confirmed it.
 
-        A consumer's first subscription starts at the head; later ones resume from its cursor. It
+        A consumer's first subscription starts at the newest message; later ones resume from its cursor. It
         replaces any stream that the same consumer has on the topic.
 
         :param after: Start after this position instead: a sequence, or a function from the ``Topic`` to one.

@@ -55,7 +55,7 @@ class Agent:
         tasks that are delegated to this agent may run, even in the same conversation.
     :param order_by: A quick function from a delivery to a hashable key, which replaces that order. A topic's
         messages with the same key are handled in order, and one whose key is ``None`` waits for no other.
-    :param attempts: How many times to try a handler that raises. Outages do not count.
+    :param attempts: How many times to run a handler that raises. Outages do not count.
     :param retry: The pauses between those attempts.
     :param retry_on: Exception types that mean that something else is down, such as a database. They
         count as an outage: the handler is tried again without limit, and ``on_error`` never sees them.

@@ -444,6 +444,6 @@ def _credentials(
 
 def _never_got(agent: str, sequence: int) -> str:
     return (
-        f"{agent!r} never got sequence {sequence}: a first subscription starts at the head; "
+        f"{agent!r} never got sequence {sequence}: a first subscription starts at the newest message; "
         "say it after subscribing, or call rewind() before"
     )

@@ -370,6 +370,7 @@ def test_an_outage_of_the_database_that_ends_just_before_the_timeout_extends_it(
     with asker:
         service.say()
         (task,) = until(lambda: [message for message in specialist.history("ops") if message.delegation])
+        until(lambda: task.age > 0.5)  # The ask's first poll is over.
         service.database("INTERNAL")
         until(lambda: task.age > 3)
         service.database("OK")
