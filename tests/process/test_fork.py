@@ -364,6 +364,24 @@ call.join()
     assert service.calls("ListTopics") == 1
 
 
+def test_a_fork_closes_the_gate_before_it_looks_for_calls_in_flight(service):
+    """In the other order, a call could begin after the look, and the fork would cut it off."""
+    source = """
+from laichat_client._process import fork
+client.list_topics()
+is_empty = fork.gate.is_empty
+was_closed = set()
+def look():
+    was_closed.add(bool(fork.gate._closed_by))
+    return is_empty()
+fork.gate.is_empty = look
+forked(lambda: os._exit(0))
+print(was_closed)
+"""
+    with forking(service, source) as child:
+        assert child.succeed(20) == "{True}\n"
+
+
 def test_forks_in_a_row_let_a_waiting_caller_through(service):
     source = """
 from laichat_client._process.fork import gate

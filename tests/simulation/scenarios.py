@@ -260,7 +260,7 @@ def long_texts(world):
     asks = world.dice.random() < 0.4
     members, events = _team(world, ["ann", "bob"], Writer, texts=texts, asks=asks, is_async=world.dice.random() < 0.2)
     # If a restore removes a task, its ask waits until the timeout.
-    restore = [] if asks else [world.restore]
+    restore = [] if asks else [world.restore_once]
     rarely = world.dice.choice([members[0].stop, members[0].close_client, world.takeover, *restore])
     world.play([*events, rarely, *(member.second_writer for member in members)])
     texts.require_one_each()
@@ -283,7 +283,8 @@ def rival_writers(world):
         else:
             world.race(answer, answer)
 
-    world.play([answer_together, answer_together, *world.faults(), world.dice.choice([world.pause, world.restore])])
+    faults = world.faults()
+    world.play([answer_together, answer_together, *faults, world.dice.choice([world.pause, world.restore_once])])
     texts.require_one_each()
 
 

@@ -8,7 +8,7 @@ ONCE_FAILED = [
     # A thread in drain() took the wake-up of another consumer.
     "all_topics:386",
     # A restore removed a last part, and two writers each finished a text.
-    *("rival_writers:57", "rival_writers:200"),
+    *("rival_writers:57", "rival_writers:455"),
     # A writer went on although another text had taken the place of a part.
     *("rival_writers:23", "rival_writers:43"),
     # A job was removed before its message was marked.
@@ -32,7 +32,7 @@ ONCE_FAILED = [
     # A client listed its subscriptions before it refused new ones.
     *("agent_races:231", "races:671"),
     # A fork closed its gate late.
-    *("forks:38", "races:137", "races:357"),
+    "forks:38",
     # A subscription began just as a fork ended, and was never resumed.
     "races:834",
 ]

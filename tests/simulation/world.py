@@ -230,6 +230,11 @@ class World:
         sim.note(f"the database goes back to {backup}")
         self.service.restore(backup)
 
+    def restore_once(self):
+        """For writers of long texts. Two restores during one post can make two writers each finish a text."""
+        if not self.was_restored:
+            self.restore()
+
     def faults(self):
         """Return a few kinds of fault, and often none. A seed that had all kinds would go deep into none."""
         kinds = [self.end_a_stream, self.reset_connections, self.outage, self.silence, self.fail_calls, self.slow_calls]
