@@ -344,18 +344,18 @@ def test_an_asker_resumes_as_soon_as_its_borrower_asks_too(fake, make_agent, dba
 def test_asks_are_answered_after_an_outage_that_is_longer_than_their_timeout(service, outage):
     """The specialist keeps its default pauses, so it comes back later than the asker does."""
     asker = Agent(service.client(retry=QUICK), ["ops"], workers=8, join=True, reconnect=QUICK)
-    specialist = Agent(service.client("dba"), ["ops"], join=True)
+    specialist = Agent(service.client("dba"), ["ops"], workers=8, join=True)
     received = []
     answers = []
     may_answer = threading.Event()
-    asker.on_message()(lambda d: answers.append(d.ask({"dba": "disk?"}, timeout=1)["dba"]))
+    asker.on_message()(lambda d: answers.append(d.ask({"dba": "disk?"}, timeout=3)["dba"]))
     specialist.on_delegation()(lambda d: received.append(d.message) or (may_answer.wait(30) and d.reply("full")))
     with specialist, asker:
         service.say(8)
         until(lambda: received and specialist.stats()["ops"].unmarked >= 8 and service.calls("AgentPostMessage") == 8)
         service.down() if outage == "chat" else service.database("INTERNAL")
         may_answer.set()
-        until(lambda: received[0].age > 1.6)
+        until(lambda: received[0].age > 3.6)
         service.up() if outage == "chat" else service.database("OK")
         until(lambda: len(answers) == 8, timeout=30)
     assert [answer and answer.content for answer in answers] == ["full"] * 8

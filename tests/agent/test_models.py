@@ -429,7 +429,8 @@ def test_the_work_for_a_message_does_not_grow_with_idle_topics(fake):
     assert 0 < calls_into_the_sdk(many) < 1.5 * calls_into_the_sdk(["ops"])
 
 
-def test_agents_that_answer_each_other_twice_come_to_rest_until_a_person_speaks(fake, caplog):
+def test_agents_that_answer_each_other_twice_come_to_rest_until_a_person_speaks(fake, caplog, monkeypatch):
+    monkeypatch.setattr("laichat_client._agent.directory.LOOP_LIMIT", 10)
     names = ["ann", "bob", "cat"]
     with contextlib.ExitStack() as running:
         for name in names:
@@ -441,7 +442,7 @@ def test_agents_that_answer_each_other_twice_come_to_rest_until_a_person_speaks(
             root = root or message
             until(lambda: min(map(fake.cursor, names)) == len(contents(fake)), timeout=60)
             totals.append(len(contents(fake)))
-    assert 100 < totals[0] < 250 * len(names) and totals[1] > totals[0] + 100
+    assert 20 < totals[0] < 50 * len(names) and totals[1] > totals[0] + 20
     assert caplog.text.count("answered each other") == 2 * len(names)
 
 

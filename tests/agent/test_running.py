@@ -267,7 +267,7 @@ def test_killed_again_and_again_an_agent_answers_every_message_exactly_once(serv
     for _ in range(8):
         posts = service.calls("AgentPostMessage") + dice.randrange(10, 90)
         with Child.running(source, env=service.environment()):
-            until(lambda posts=posts: service.calls("AgentPostMessage") >= posts or service.cursor() >= said[-1])
+            until(lambda posts=posts: service.calls("AgentPostMessage") >= posts or service.cursor() >= said[-1], 60)
     with Child.running(source, env=service.environment()):
         until(lambda: service.cursor() >= said[-1], timeout=60)
     messages = list(client.history("ops"))

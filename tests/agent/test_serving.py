@@ -94,7 +94,7 @@ def test_cancelling_serve_drains_and_cancelling_again_abandons(fake, cancellatio
         serving.cancel()
         await soon(lambda: not held.agent.health().connected)
         serving.cancel()  # So soon, it counts as a copy of the first.
-        assert not (await asyncio.wait([serving], timeout=1))[0]
+        assert not (await asyncio.wait([serving], timeout=1.1))[0]
         if cancellations == 2:
             serving.cancel()
         else:

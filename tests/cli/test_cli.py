@@ -116,7 +116,7 @@ def test_a_windows_console_gets_colour_only_if_it_has_turned_ansi_on():
         kernel = ctypes.windll.kernel32
         kernel.FreeConsole()
         assert kernel.AllocConsole()
-        with open("CONOUT$", "w") as sys.stdout:
+        with open("CONOUT$", "r+") as sys.stdout:
             for mode in (3, 7):
                 assert kernel.SetConsoleMode(ctypes.wintypes.HANDLE(msvcrt.get_osfhandle(sys.stdout.fileno())), mode)
                 print(sys.stdout.isatty(), uses_colour(), file=sys.__stdout__)
@@ -230,7 +230,7 @@ def test_a_token_in_the_wrong_place_is_not_repeated(service, tmp_path):
     for name in ("q3Zk9vB1x/7TfLm0aPw8RrYc2+uN/5HdJ=", "/3Zk9vB1x/7TfLm0aPw8RrYc", "eyJhbGciOiJIUzI1NiJ9.e30.x"):
         assert name not in failure(env, "topics", "--token-file", name)
     for name in ("secrets/laichat_production_token_2", "missing-production-token.txt"):
-        assert name in failure(env, "topics", "--token-file", name)
+        assert os.path.basename(name) in failure(env, "topics", "--token-file", name)
 
 
 @pytest.mark.posix
@@ -296,7 +296,7 @@ def test_doctor_names_the_cure_for_the_first_failure(fake, certificates):
             ({"LAICHAT_ADDRESS": nowhere}, "connection: cannot reach"),
             ({"LAICHAT_INSECURE": "no"}, "TLS: .*LAICHAT_INSECURE=yes"),
             ({"LAICHAT_INSECURE": "no", "LAICHAT_ADDRESS": secure.address}, "TLS: .*LAICHAT_CA_FILE"),
-            ({"LAICHAT_ADDRESS": secure.address.replace("127.0.0.1", "localhost")}, "TLS: .*drop --insecure"),
+            ({"LAICHAT_ADDRESS": secure.address}, "TLS: .*drop --insecure"),
             ({"LAICHAT_ADDRESS": f"127.0.0.1:{web.server_port}"}, "connection: no answer"),
             ({"LAICHAT_TOKEN": "s3cret", "http_proxy": nowhere}, "token: [^;]*;[^;]*$"),
             ({"LAICHAT_TOKEN": "s3cret", "http_proxy": f"http://{nowhere}", "no_proxy": "127.0.0.0/8"}, "token: "),

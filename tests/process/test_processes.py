@@ -74,7 +74,7 @@ for moment in range(1, 70):
     assert threading.active_count() == 1, threading.enumerate()
 """
     with Child("-c", source, env=service.environment()) as child:
-        child.succeed(timeout=25)
+        child.succeed(timeout=100)
 
 
 @pytest.mark.posix

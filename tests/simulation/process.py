@@ -15,6 +15,7 @@ import random
 import sys
 import threading
 import time
+import types
 import uuid
 import weakref
 
@@ -123,8 +124,10 @@ def _replace_threads():
 def _replace_clocks():
     time.monotonic = sim.read_clock
     time.perf_counter = sim.read_clock
-    time.clock_gettime = lambda _: sim.read_clock()
-    time.CLOCK_MONOTONIC = getattr(time, "CLOCK_MONOTONIC", 1)
+    # The SDK's clock is built to escape patches of the time module, so replace its module instead.
+    clock = types.ModuleType("laichat_client._process.clock")
+    clock.monotonic = sim.read_clock
+    sys.modules[clock.__name__] = clock
     time.time = lambda: _EPOCH + sim.now
     time.sleep = sim.sleep
     threading._time = sim.read_clock

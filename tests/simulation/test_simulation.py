@@ -3,6 +3,8 @@
 import subprocess
 import sys
 
+import pytest
+
 from ..support.waiting import ROOT
 from .scenarios import SCENARIOS
 from .seeds import ONCE_FAILED
@@ -15,6 +17,7 @@ def simulate(*arguments):
     return done.stdout
 
 
+@pytest.mark.timeout(600)  # It is all computation, which takes many times as long under emulation.
 def test_the_first_seeds_of_every_scenario_keep_every_invariant():
     assert f"=== {20 * len(SCENARIOS)} seeds, 0 failed" in simulate("--seeds=20")
 

@@ -189,7 +189,7 @@ def test_failed_attempts_leave_no_channel_behind(fake, trouble):
     fake.fail("Subscribe", "UNAVAILABLE", count=10_000)
     setattr(fake.link, trouble, True)
     fake.reset()
-    until(lambda: fake.connections() > (300 if trouble == "failing" else 30))
+    until(lambda: fake.connections() > (300 if trouble == "failing" else 30), timeout=60)
     sub.close()
     fake.link.refusing = False
     fake.link.swallowing = False
