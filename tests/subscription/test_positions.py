@@ -1,5 +1,6 @@
 """A position of one's own, with after=, and its backfill."""
 
+import threading
 from contextlib import closing
 
 import pytest
@@ -116,6 +117,32 @@ def test_a_backfill_gets_more_time_on_a_slow_link(fake, after, caplog):
         with Client(f"http://{link.address}", fake.token("bot"), timeout=1) as client:
             assert sequences(take(client.subscribe("ops", after=after, timeout=10), 2 - after)) == said[after:]
     assert "slow to come" in caplog.text
+
+
+def test_of_the_slow_pages_that_follow_quick_ones_only_the_first_is_fetched_twice(fake):
+    said = fake.say(700)
+    counts = []
+    for delay in (0, 0.9):
+        before = fake.calls("History")
+        with fake.client(f"mirror{len(counts)}").subscribe("ops", after=0, max_queued=20) as sub:
+            got = take(sub, 50)
+            fake.delay("History", delay)
+            assert sequences(got + take(sub, 650)) == said
+        counts.append(fake.calls("History") - before)
+    assert counts[1] <= counts[0] + 1
+
+
+def test_closing_ends_a_page_that_hangs_after_quick_ones(fake):
+    fake.say(700)
+    sub = fake.client(timeout=600).subscribe("ops", after=0, max_queued=20)
+    take(sub, 50)
+    fake.delay("History", 600)
+    calls = fake.calls("History")
+    until(lambda: sub.get(0) is None and fake.calls("History") > calls)
+    readers = [thread for thread in threading.enumerate() if "reader" in thread.name]
+    sub.close()
+    until(lambda: not any(thread.is_alive() for thread in readers))
+    assert readers
 
 
 def test_stop_iteration_from_the_function_does_not_end_the_loop_quietly(service, client):

@@ -20,9 +20,10 @@ from ..._process.clock import monotonic
 from ..._proto import chat_pb2 as pb
 from ..._proto import rpc
 from ..._transport.backoff import longer_timeout
-from ..._transport.connection import Connection
+from ..._transport.connection import INTERRUPT_AFTER, Connection
 from ..._transport.scope import FOREVER, Scope
-from ...errors import DeadlineExceededError, NotFoundError, UnavailableError
+from ..._transport.status import ErrorKind, classify
+from ...errors import ChatError, DeadlineExceededError, NotFoundError, UnavailableError
 from ..rules.events import Backfilled, Open
 from ..rules.feed import Feed
 from ..rules.frames import from_history
@@ -31,6 +32,7 @@ from .driver import Driver
 log = logging.getLogger("laichat_client.subscription")
 
 _SMALLEST_PAGE = 64 << 10
+_QUICK_PAGE = 0.1  # Seconds.
 
 
 class Call(Protocol):
@@ -56,6 +58,7 @@ class Backfill:
         self._id_at_start = ""
         # The id of the message that the next page follows, if there is one.
         self._last_id = ""
+        self._last_page_was_quick = False
 
     def check_position_early(self, connection: Connection, open_action: Open) -> None:
         """Check the position before subscribing, so that a wrong one does not evict a running subscriber.
@@ -112,7 +115,7 @@ class Backfill:
     def _pages_after(self, open_action: Open, after: int) -> Iterator[paging.Page]:
         # While the queue is full, a page waits in this thread. So keep a page well within the topic's share of memory.
         page_bytes = max(self._driver.inbox.bounds.bytes // 4, _SMALLEST_PAGE)
-        fetch = partial(self._next_page, partial(self._call, open_action))
+        fetch = partial(self._next_page, partial(self._fetch, open_action))
         return paging.pages_after(fetch, self._feed.topic.id, after, page_bytes=page_bytes)
 
     def _record_last(self, encoded: bytes) -> int:
@@ -121,7 +124,7 @@ class Backfill:
         self._last_id = message.id
         return message.sequence
 
-    def _next_page(self, call: Call, request: pb.HistoryRequest) -> pb.RawHistoryResponse:
+    def _next_page(self, fetch: paging.Fetch, request: pb.HistoryRequest) -> pb.RawHistoryResponse:
         """Fetch a page, and raise if it does not continue the last one.
 
         gRPC reconnects without telling us, so the next page may come from a restored database. To see that, ask for the
@@ -131,13 +134,33 @@ class Backfill:
             overlapping = pb.HistoryRequest(
                 topic_id=request.topic_id, after_sequence=request.after_sequence - 1, limit=request.limit + 1
             )
-            page = call(rpc.RawHistory, overlapping)
+            page = fetch(overlapping)
             if not page.messages or paging.decode_message(page.messages.pop(0)).id != self._last_id:
                 raise UnavailableError("the database was restored during a backfill")
             # If the server's pages hold only one message, the overlap has used this one up. Then fetch without it.
             if page.messages or not page.has_more:
                 return page
-        return call(rpc.RawHistory, request)
+        return fetch(request)
+
+    def _fetch(self, open_action: Open, request: pb.HistoryRequest) -> pb.RawHistoryResponse:
+        """Get one page from History.
+
+        gRPC starts a thread for each call that can be interrupted, which slows a backfill by a sixth. So after a quick
+        page, first make a plain try. It ends when an interrupt would be due, so a stop takes no longer.
+        """
+        began = monotonic()
+        try:
+            if self._last_page_was_quick:
+                self._feed.require_current(open_action)
+                deadline = began + min(INTERRUPT_AFTER, self._timeout)
+                try:
+                    return self._transport.call_once(rpc.RawHistory, request, deadline, None, open_action.reuse_token)
+                except ChatError as error:
+                    if classify(error) is ErrorKind.PERMANENT:
+                        raise
+            return self._call(open_action, rpc.RawHistory, request)
+        finally:
+            self._last_page_was_quick = monotonic() - began < _QUICK_PAGE
 
     def _check_start(self, call: Call, open_action: Open) -> None:
         """Check the position at which this stream's backfill starts, once."""
