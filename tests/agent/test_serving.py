@@ -136,6 +136,9 @@ def test_cancelling_an_anyio_task_group_drains(fake, way):
                 async with held.agent:
                     await anyio.sleep_forever()
             await held.agent.serve()
+            if way == "serve after a stop":
+                # If the drain began first, its shield has kept the cancellation for the next await.
+                await anyio.lowlevel.checkpoint()
         except asyncio.CancelledError:
             ended_by.append("cancellation")
             raise

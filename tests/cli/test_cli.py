@@ -110,20 +110,21 @@ def test_a_terminal_gets_colour_unless_no_color_is_set(service, no_color, colour
 
 @pytest.mark.skipif(sys.platform != "win32", reason="only a Windows console can have ANSI turned off")
 def test_a_windows_console_gets_colour_only_if_it_has_turned_ansi_on():
+    """The null device claims to be a terminal, and has no mode. It then stands in for a console, with each mode."""
     source = """
-        import ctypes, ctypes.wintypes, msvcrt, sys
+        import ctypes, ctypes.wintypes, os, sys
         from laichat_client._cli.terminal import uses_colour
-        kernel = ctypes.windll.kernel32
-        kernel.FreeConsole()
-        assert kernel.AllocConsole()
-        with open("CONOUT$", "r+") as sys.stdout:
+        def get_mode(console, pointer):
+            ctypes.cast(pointer, ctypes.wintypes.LPDWORD).contents.value = mode
+        with open(os.devnull, "w") as sys.stdout:
+            print(sys.stdout.isatty(), uses_colour(), file=sys.__stdout__)
+            ctypes.windll.kernel32.GetConsoleMode = get_mode
             for mode in (3, 7):
-                assert kernel.SetConsoleMode(ctypes.wintypes.HANDLE(msvcrt.get_osfhandle(sys.stdout.fileno())), mode)
-                print(sys.stdout.isatty(), uses_colour(), file=sys.__stdout__)
+                print(uses_colour(), file=sys.__stdout__)
         sys.stdout = sys.__stdout__
     """
     with Child.running(source, env=clean_environment(NO_COLOR="", TERM="")) as child:
-        assert child.succeed() == "True False\nTrue True\n"
+        assert child.succeed() == "True False\nFalse\nTrue\n"
 
 
 @contextmanager

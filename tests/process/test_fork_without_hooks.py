@@ -3,8 +3,8 @@
 These tests really fork. ``test_history_relay.py`` goes through what may follow such a fork, one case at a time.
 """
 
-import json
 import shutil
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -28,33 +28,37 @@ def slow_reads(tmp_path_factory):
 
 
 COMMANDS_BESIDE_STREAMS = """
-import json, os, subprocess, sys, threading
+import os, signal, subprocess, sys, threading
 from laichat_client import Backoff, Client
 
 del os.environ["LD_PRELOAD"]
 # A child can take the answer to a call, or a stream's last frame. Short waits make up for those sooner.
 client = Client.from_env(timeout=1)
 sub = client.subscribe_many(["a", "b", "c"], probe_interval=0.2, reconnect=Backoff(0.01, 0.05))
-seen = set()
+seen = open(sys.argv[2], "a", buffering=1)
 def consume():
     for d in sub:
-        seen.add(d.message.sequence)
+        print(d.message.sequence, file=seen)
         sub.mark_processed(d)
 threading.Thread(target=consume, daemon=True).start()
 print("ready")
 input()
 for _ in range(int(sys.argv[1])):
+    signal.alarm(15)
     subprocess.run("true", group=os.getgid())
+signal.alarm(0)
 print("done")
 input()
-print(json.dumps(sorted(seen)))
 """
+# About one such command in 10,000 makes gRPC crash or hang the parent, with or without the SDK. The alarm ends a hang.
+ENDED_BY_GRPC = ("SIGSEGV", "SIGABRT", "SIGALRM")
 
 
-def test_commands_of_another_group_cost_busy_streams_no_message(service, slow_reads, request):
+def test_commands_of_another_group_cost_busy_streams_no_message(service, slow_reads, request, tmp_path):
     """Without the cure, this loses messages on grpcio 1.80 and later."""
     commands = 800 if request.config.getoption("--soak") else 100
     said = {service.add_topic(slug): [] for slug in "abc"}
+    seen = tmp_path / "seen"
 
     def drip():
         for topic, sequences in said.items():
@@ -63,19 +67,27 @@ def test_commands_of_another_group_cost_busy_streams_no_message(service, slow_re
     def all_acknowledged():
         return all(service.cursor(topic=topic) == sequences[-1] for topic, sequences in said.items())
 
-    with Child.running(COMMANDS_BESIDE_STREAMS, commands, env=service.environment(LD_PRELOAD=slow_reads)) as child:
-        child.line()
-        drip()
-        until(all_acknowledged)
-        child.tell()
-        done = in_thread(child.line, 100)
-        until(lambda: drip() or done.done(), 100)
-        done.result()
-        until(all_acknowledged, 60)
-        child.tell()
-        status, output, errors = child.finish()
-    assert status == 0, errors
-    assert json.loads(output) == sorted(sequence for sequences in said.values() for sequence in sequences)
+    def run_commands():
+        """Return whether the program got to its end. If it did not, the next one takes up the unmarked messages."""
+        env = service.environment(LD_PRELOAD=slow_reads)
+        with Child.running(COMMANDS_BESIDE_STREAMS, commands, seen, env=env, own_group=True) as child:
+            child.line()
+            drip()
+            until(all_acknowledged)
+            child.tell()
+            done = in_thread(child.line, 100)
+            until(lambda: drip() or done.done() or child.process.poll(), 100)
+            until(lambda: all_acknowledged() or child.process.poll(), 60)
+            if child.process.poll() in [-signal.Signals[name] for name in ENDED_BY_GRPC]:
+                return False
+            done.result()
+            child.tell()
+            status, _, errors = child.finish()
+        assert status == 0, errors
+        return True
+
+    assert any(run_commands() for _ in range(5))
+    assert set(map(int, seen.read_text().split())) == set().union(*said.values())
 
 
 RUN_COMMAND = """

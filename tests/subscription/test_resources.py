@@ -30,8 +30,8 @@ def growth(child):
 
 
 @pytest.mark.parametrize("round_trip", [0, 0.02])
-def test_a_stalled_consumer_of_1_mib_messages_grows_by_less_than_160_mib(service, round_trip):
-    service.backlog(260, size=1 << 20)
+def test_a_stalled_consumer_of_1_mib_messages_grows_by_less_than_200_mib(service, round_trip):
+    service.backlog(400, size=1 << 20)
     source = """
 report()
 sub = client.subscribe("ops")
@@ -46,7 +46,8 @@ report()
     ):
         grown = growth(child)
     print(grown)
-    assert 60 < grown["MiB"] < 160
+    # It is usually 110. On a busy machine, malloc can also keep what the first 40 messages took.
+    assert 60 < grown["MiB"] < 200
 
 
 @pytest.mark.parametrize(

@@ -1,8 +1,10 @@
 """Waiting for conditions, threads and child processes, always with a deadline."""
 
+import contextlib
 import logging
 import os
 import queue
+import signal
 import subprocess
 import sys
 import textwrap
@@ -77,9 +79,13 @@ def clean_environment(**settings):
 
 
 class Child:
-    """A Python process whose output can be awaited line by line. It is killed on leaving ``with``."""
+    """A Python process whose output can be awaited line by line. It is killed on leaving ``with``.
 
-    def __init__(self, *arguments, env, cwd=None):
+    With ``own_group``, so are the processes that it has started.
+    """
+
+    def __init__(self, *arguments, env, cwd=None, own_group=False):
+        self._own_group = own_group
         self.process = subprocess.Popen(
             [sys.executable, *map(str, arguments)],
             env=env,
@@ -88,14 +94,15 @@ class Child:
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             encoding="utf-8",
+            start_new_session=own_group,
         )
         self._lines = queue.Queue()
         self._stdout = in_thread(lambda: [*map(self._lines.put, self.process.stdout), self._lines.put("")])
         self._stderr = in_thread(self.process.stderr.read)
 
     @classmethod
-    def running(cls, source, *arguments, env):
-        return cls("-c", textwrap.dedent(source), *arguments, env=env)
+    def running(cls, source, *arguments, **options):
+        return cls("-c", textwrap.dedent(source), *arguments, **options)
 
     def line(self, timeout=30):
         line = self._lines.get(timeout=timeout)
@@ -119,6 +126,9 @@ class Child:
         return self
 
     def __exit__(self, *_):
+        if self._own_group:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(self.process.pid, signal.SIGKILL)
         self.process.kill()
         self.process.wait()
         self._stdout.result(10)
