@@ -148,8 +148,12 @@ def _save(value, seen):
             for key, item in value.items():
                 if key != "__builtins__":
                     _save(item, seen)
-    elif hasattr(value, "__dict__") and (_is_rewritten(type(value).__module__) or isinstance(value, stand_ins.Lock)):
+    elif hasattr(value, "__dict__") and (_is_the_sdks(type(value)) or isinstance(value, stand_ins.Lock)):
         _save(vars(value), seen)
+
+
+def _is_the_sdks(kind):
+    return kind.__module__ == "laichat_client" or _is_rewritten(kind.__module__)  # Public classes name the package.
 
 
 def _restore():
