@@ -442,7 +442,8 @@ def test_agents_that_answer_each_other_twice_come_to_rest_until_a_person_speaks(
             root = root or message
             until(lambda: min(map(fake.cursor, names)) == len(contents(fake)), timeout=60)
             totals.append(len(contents(fake)))
-    assert 20 < totals[0] < 50 * len(names) and totals[1] > totals[0] + 20
+    # Each agent also answers as many messages that are not replies to it, so it posts about 50.
+    assert 20 < totals[0] < 100 * len(names) and totals[1] > totals[0] + 20
     assert caplog.text.count("answered each other") == 2 * len(names)
 
 
