@@ -38,6 +38,7 @@ class Stalls:
         self._chance = self._dice.choice([0.2, 0.5, 1])
         self.seconds = 0.0
         self.count = 0
+        self._of_readers = []
         self._window_ends_at = 0.0
         self._rounds = 0
         self.has_trap = False
@@ -85,7 +86,13 @@ class Stalls:
         seconds = min(seconds, (BUDGET - self.seconds) / 4)
         self.seconds += seconds
         self.count += 1
+        if sim.current.name.startswith("laichat-reader"):
+            self._of_readers.append((sim.now, sim.now + seconds))
         sim.stall(seconds)
+
+    def of_readers_since(self, moment):
+        """Return for how many seconds the readers have been stalled since then."""
+        return sum(max(min(end, sim.now) - max(start, moment), 0) for start, end in self._of_readers)
 
     def count_round(self):
         if not sim.is_running:

@@ -3,6 +3,7 @@
 from laichat_client import ALL_TOPICS, ChatError, ClosedError, ConfigError, RpcError
 
 from .scheduler import STALL, require, sim
+from .stalls import stalls
 from .world import Application, since, spawn
 
 
@@ -188,8 +189,10 @@ class Reading:
         """Drain a few times, and then follow the stream."""
         for _ in range(3):
             stored = list(self._world.service.messages.values())
+            idle = self._dice.choice([0.1, 0.3])
+            began = sim.now
             try:
-                for d in self._sub.drain(idle=self._dice.choice([0.1, 0.3])):
+                for d in self._sub.drain(idle=idle):
                     self._receive(d)
                     self._finish([d])
             except RpcError as error:
@@ -198,7 +201,8 @@ class Reading:
                 require(not self._world.is_calm, f"drain() raised {error!r}")
                 continue
             is_certain = not (self.run.was_stopped or self._world.was_restored or self._world.has_lost_frames)
-            if self._is_alone and is_certain:
+            # A stream whose reader stands still for `idle` seconds is a quiet one, as far as drain() can know.
+            if self._is_alone and is_certain and stalls.of_readers_since(began) < idle / 2:
                 left = [m.sequence for m in stored if m.topic_id in self.topics_at_start and self._subscriber.owes(m)]
                 require(not left, f"drain() ended before {left}")
             self._pause()
