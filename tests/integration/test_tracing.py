@@ -6,8 +6,8 @@ import sys
 
 import pytest
 
+from ..process.test_private_parts import RENAME_GRPCS_STATE
 from ..support.waiting import ROOT, until
-from ..test_private_parts import RENAME_GRPCS_STATE
 from .programs import EXAMPLES, ask, assert_all_answered_once
 
 PROMPTLY = 3.0  # With the interpreter's exit on a busy machine. A close that waited for a timeout would take 10 s.
