@@ -79,7 +79,7 @@ def run(seed, scenario, tracing):
     main.is_the_sdks = False
     failure = sim.run(seed, main, wake_for_nothing, tracing)
     dial_with(None)
-    gc.collect()
+    _collect_all_garbage()
     failure = failure or _find_leak()
     _restore()
     if failure:
@@ -90,6 +90,12 @@ def run(seed, scenario, tracing):
 
 def dial_with(open_channel):
     grpc.insecure_channel = open_channel
+
+
+def _collect_all_garbage():
+    """Collect until nothing is found: one pass can leave garbage for the next, which would look like a leak."""
+    while gc.collect():
+        pass
 
 
 def _find_leak():
