@@ -1,6 +1,5 @@
 """Stopping an agent with real signals, and what it says about starting and stopping."""
 
-import contextlib
 import logging
 import os
 import signal
@@ -77,16 +76,10 @@ class UnderUv(Child):
         script.write_text(textwrap.dedent(source))
         command = [uv.find_uv_bin(), "run", "-q", "--no-project", "--no-config", "--offline"]
         command += ["--cache-dir", str(folder / "cache"), "--python", sys.executable, str(script), *arguments]
-        super().__init__("-c", f"import os; os.setsid(); os.execv({command[0]!r}, {command!r})", env=env, cwd=folder)
+        super().__init__("-c", f"import os; os.execv({command[0]!r}, {command!r})", env=env, cwd=folder, own_group=True)
 
     def signal_group(self, number):
         os.killpg(self.process.pid, number)
-
-    def __exit__(self, *_):
-        if self.process.poll() is None:
-            with contextlib.suppress(ProcessLookupError):
-                self.signal_group(signal.SIGKILL)
-        super().__exit__()
 
 
 def assert_keeps_running(child, seconds=0.5):

@@ -1,6 +1,5 @@
 """A position of one's own, with after=, and its backfill."""
 
-import threading
 from contextlib import closing
 
 import pytest
@@ -8,7 +7,7 @@ import pytest
 from laichat_client import Client, ConfigError, DeadlineExceededError, UnavailableError
 
 from ..support.link import Link
-from ..support.waiting import QUICK, is_full, sequences, take, until
+from ..support.waiting import QUICK, is_full, sdk_threads, sequences, take, until
 
 
 @pytest.mark.parametrize("cursor", ["none", "behind", "ahead"])
@@ -139,7 +138,7 @@ def test_closing_ends_a_page_that_hangs_after_quick_ones(fake):
     fake.delay("History", 600)
     calls = fake.calls("History")
     until(lambda: sub.get(0) is None and fake.calls("History") > calls)
-    readers = [thread for thread in threading.enumerate() if "reader" in thread.name]
+    readers = [thread for thread in sdk_threads() if "reader" in thread.name]
     sub.close()
     until(lambda: not any(thread.is_alive() for thread in readers))
     assert readers
